@@ -1,0 +1,1 @@
+"""The Swin modules. They need only torch and know nothing of configs."""

@@ -1,0 +1,126 @@
+"""The Swin trunk: images in, one feature map for each chosen stage out."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from swin_det.errors import InputError
+from swin_det.models.block import SwinBlock, WindowAttention
+from swin_det.models.patches import PatchEmbedding, PatchMerging
+from swin_det.models.spec import SwinSpec
+
+_INIT_STD = 0.02
+
+
+class SwinStage(nn.Module):
+    """Blocks at one resolution, and the merge that leads to the next stage."""
+
+    def __init__(self, spec: SwinSpec, index: int, drop_path_rates: Sequence[float]) -> None:
+        super().__init__()
+        width, heads = spec.widths[index], spec.num_heads[index]
+        self.with_cp = spec.with_cp
+        self.blocks = nn.ModuleList(
+            SwinBlock(spec, width, heads, shifted=position % 2 == 1, drop_path_rate=rate)
+            for position, rate in enumerate(drop_path_rates)
+        )
+        if index + 1 < len(spec.depths):
+            self.downsample = PatchMerging(spec, width, spec.strides[index + 1])
+
+    def forward(self, maps: Tensor) -> Tensor:
+        """[B, H, W, C] to the same. The trunk reads this output, then applies the merge."""
+        recompute = self.with_cp and torch.is_grad_enabled()
+        for block in self.blocks:
+            maps = checkpoint(block, maps, use_reentrant=False) if recompute else block(maps)
+        return maps
+
+
+class SwinTrunk(nn.Module):
+    def __init__(self, spec: SwinSpec) -> None:
+        # Not super(): the mmdet plugin mixes in a base whose __init__ it calls itself.
+        nn.Module.__init__(self)
+        self.spec = spec
+        self.patch_embed = PatchEmbedding(spec)
+        if spec.use_abs_pos_embed:
+            rows, columns = (side // spec.strides[0] for side in spec.pretrain_img_size)
+            self.absolute_pos_embed = nn.Parameter(torch.zeros(1, spec.embed_dims, rows, columns))
+        self.drop_after_pos = nn.Dropout(spec.drop_rate)
+
+        blocks = sum(spec.depths)
+        rates = (spec.drop_path_rate * block / max(blocks - 1, 1) for block in range(blocks))
+        self.stages = nn.ModuleList(
+            SwinStage(spec, index, [next(rates) for _ in range(depth)])
+            for index, depth in enumerate(spec.depths)
+        )
+        for index in sorted(spec.out_indices):
+            self.add_module(f"norm{index}", spec.make_norm(spec.widths[index]))
+
+        self._draw_initial_weights()
+        for module in self._frozen_modules():
+            module.requires_grad_(False).eval()
+        if spec.use_abs_pos_embed and spec.frozen_stages >= 0:
+            self.absolute_pos_embed.requires_grad_(False)
+
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        """[B, channels, H, W] to a [B, C, h, w] map for each of `out_indices`, finest first."""
+        self._check_input(images)
+        maps = self.patch_embed(images)  # [B, h, w, C] from here on
+        if self.spec.use_abs_pos_embed:
+            positions = F.interpolate(self.absolute_pos_embed, maps.shape[1:3], mode="bicubic")
+            maps = maps + positions.permute(0, 2, 3, 1)
+        maps = self.drop_after_pos(maps)
+
+        outputs = []
+        for index, stage in enumerate(self.stages):
+            maps = stage(maps)
+            if index in self.spec.out_indices:
+                norm = getattr(self, f"norm{index}")
+                outputs.append(norm(maps).permute(0, 3, 1, 2).contiguous())
+            if len(outputs) == len(self.spec.out_indices):
+                break
+            maps = stage.get_submodule("downsample")(maps)
+        return tuple(outputs)
+
+    def train(self, mode: bool = True) -> "SwinTrunk":
+        super().train(mode)
+        for module in self._frozen_modules():
+            module.eval()
+        return self
+
+    def _frozen_modules(self) -> Iterator[nn.Module]:
+        if self.spec.frozen_stages >= 0:
+            yield from (self.patch_embed, self.drop_after_pos)
+        for index in range(self.spec.frozen_stages):
+            yield self.stages[index]
+            if index in self.spec.out_indices:
+                yield getattr(self, f"norm{index}")
+
+    def _draw_initial_weights(self) -> None:
+        # The official truncation is at ±2, a hundred deviations out: a plain normal.
+        if self.spec.use_abs_pos_embed:
+            nn.init.normal_(self.absolute_pos_embed, std=_INIT_STD)
+        for module in self.modules():
+            if isinstance(module, WindowAttention):
+                nn.init.normal_(module.relative_position_bias_table, std=_INIT_STD)
+            elif isinstance(module, nn.Linear):
+                nn.init.normal_(module.weight, std=_INIT_STD)
+                if module.bias is not None:
+                    nn.init.zeros_(module.bias)
+
+    def _check_input(self, images: Tensor) -> None:
+        if not isinstance(images, Tensor):
+            raise InputError(f"The input must be a tensor, not a {type(images).__name__}.")
+        if images.ndim != 4 or images.shape[2] == 0 or images.shape[3] == 0:
+            raise InputError(
+                f"The input has shape {tuple(images.shape)}; it must be "
+                "[batch, channels, height, width], with at least one pixel."
+            )
+        if images.shape[1] != self.spec.in_channels:
+            raise InputError(
+                f"The input of shape {tuple(images.shape)} has {images.shape[1]} channels, "
+                f"but the backbone was built with in_channels={self.spec.in_channels}."
+            )
+        if not images.is_floating_point():
+            raise InputError(f"The input has dtype {images.dtype}; normalise it to floats first.")

@@ -1,0 +1,1 @@
+"""Window geometry and window attention. Needs only torch."""
