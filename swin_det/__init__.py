@@ -1,0 +1,15 @@
+"""The Swin Transformer as a backbone for MMDetection.
+
+Importing the package registers `SwinBackbone` and supplies the ops that `mmcv-lite` lacks,
+so import it before `mmdet.models` or `mmdet.apis`.
+"""
+
+from importlib.util import find_spec
+
+__version__ = "0.1.0"
+
+# `ops` and `models` stay importable on a machine that has torch alone.
+if find_spec("mmdet") is not None:
+    from swin_det.plugin import SwinBackbone
+
+    __all__ = ["SwinBackbone"]

@@ -1,0 +1,10 @@
+"""What is registered with mmdet."""
+
+from swin_det.compat import mmcv_ops
+
+mmcv_ops.supply_if_missing()  # mmdet's models cannot be imported before this
+
+from swin_det.plugin import amp, checkpoint_hook, dataset, mask_head, metric  # noqa: E402, F401
+from swin_det.plugin.backbone import SwinBackbone  # noqa: E402
+
+__all__ = ["SwinBackbone"]

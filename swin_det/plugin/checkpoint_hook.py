@@ -1,0 +1,134 @@
+"""Keep `last.pth`, `best.pth` and `metrics.json` in the work folder."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from tempfile import mkdtemp
+from typing import Any
+
+from mmengine.dist import master_only
+from mmengine.hooks import Hook
+from mmengine.model import is_model_wrapper
+from mmengine.runner import Runner
+
+from swin_det.errors import InputError
+from swin_det.weights.checkpoint import plain, replacing, write_checkpoint
+from swin_det.weights.sources import read_checkpoint
+
+from mmdet.registry import HOOKS
+
+LAST, BEST, METRICS = "last.pth", "best.pth", "metrics.json"
+
+
+@master_only
+def write_metrics(metrics: Mapping[str, Any], work_dir: str | Path) -> None:
+    with replacing(Path(work_dir, METRICS)) as file:
+        file.write(json.dumps(without_timings(metrics), indent=2).encode() + b"\n")
+
+
+def without_timings(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: plain(value) for key, value in metrics.items() if key not in ("time", "data_time")}
+
+
+@HOOKS.register_module()
+class LastAndBestHook(Hook):
+    """Stands in for mmengine's `CheckpointHook`, whose files current torch refuses to load.
+
+    `last.pth` is written every `interval` epochs (steps, without `by_epoch`) and at the end.
+    `best.pth` follows the metric `save_best`, higher being better; "auto" is the first metric,
+    which for COCO is box AP.
+    """
+
+    priority = "VERY_LOW"  # after the schedulers have stepped
+
+    def __init__(self, interval: int = 1, by_epoch: bool = True, save_best: str = "auto") -> None:
+        self.interval = interval
+        self.by_epoch = by_epoch
+        self.save_best = save_best
+        self._best_metrics: Mapping[str, float] | None = None
+        self._in_training_run = False
+
+    @master_only
+    def before_train(self, runner: Runner) -> None:
+        self._in_training_run = True
+        folder = Path(runner.work_dir)
+        resumed_from = runner.message_hub.get_info("resumed_from")
+        # mmengine's own runner does not say which file it resumed from.
+        resumed_here = resumed_from is None or Path(resumed_from) == (folder / LAST).resolve()
+        if not (runner.iter and resumed_here):
+            _set_earlier_run_aside(runner)
+        elif (folder / BEST).exists():
+            self._best_metrics = read_checkpoint(folder / BEST)["meta"]["metrics"]
+
+    def after_train_epoch(self, runner: Runner) -> None:
+        due = self.every_n_epochs(runner, self.interval) or self.is_last_train_epoch(runner)
+        if self.by_epoch and due:
+            _save_last(runner, runner.epoch + 1, runner.iter)
+
+    def after_train_iter(self, runner: Runner, *args: Any, **kwargs: Any) -> None:
+        due = self.every_n_train_iters(runner, self.interval) or self.is_last_train_iter(runner)
+        if not self.by_epoch and due:
+            _save_last(runner, runner.epoch, runner.iter + 1)
+
+    @master_only
+    def after_val_epoch(self, runner: Runner, metrics: dict[str, float] | None = None) -> None:
+        metrics = without_timings(metrics or {})
+        if not (self._in_training_run and metrics):
+            return
+        write_metrics(metrics, runner.work_dir)
+        key = next(iter(metrics)) if self.save_best == "auto" else self.save_best
+        if key not in metrics:
+            raise InputError(f"save_best={key!r} is not one of the metrics: {', '.join(metrics)}.")
+        if self._best_metrics is None or metrics[key] > self._best_metrics[key]:
+            self._best_metrics = metrics
+            contents = _model_contents(runner, runner.epoch, runner.iter)
+            contents["meta"]["metrics"] = metrics
+            _save(runner, contents, BEST)
+
+
+def _set_earlier_run_aside(runner: Runner) -> None:
+    folder = Path(runner.work_dir)
+    if not ((folder / LAST).exists() or (folder / BEST).exists()):
+        return
+    earlier = Path(mkdtemp(prefix=f"before_{runner.timestamp}_", dir=folder))
+    earlier.chmod(folder.stat().st_mode)
+    for name in (LAST, BEST, METRICS):
+        if (folder / name).exists():
+            (folder / name).rename(earlier / name)
+    runner.logger.warning(f"This is a new run; the earlier one's checkpoints are now in {earlier}.")
+
+
+def _model_contents(runner: Runner, epoch: int, step: int) -> dict[str, Any]:
+    model = runner.model.module if is_model_wrapper(runner.model) else runner.model
+    meta = dict(
+        epoch=epoch,
+        iter=step,
+        seed=runner.seed,
+        dataset_meta=runner.train_dataloader.dataset.metainfo,
+        cfg=runner.cfg.pretty_text,  # where mmdet's tools look
+        cfg_dict=runner.cfg.to_dict(),  # the same as data: reading it runs no code
+    )
+    return dict(meta=meta, state_dict=model.state_dict())
+
+
+@master_only
+def _save_last(runner: Runner, epoch: int, step: int) -> None:
+    contents = _model_contents(runner, epoch, step)
+    contents.update(
+        optimizer=runner.optim_wrapper.state_dict(),
+        param_schedulers=[scheduler.state_dict() for scheduler in runner.param_schedulers or []],
+        # `Runner.resume` requires the entry; mmengine fills it with objects that only serve logs.
+        message_hub=dict(log_scalars={}, runtime_info={}, resumed_keys={}),
+    )
+    path = _save(runner, contents, LAST)
+    # mmengine's own runner finds the file to resume from through this one.
+    with replacing(path.with_name("last_checkpoint")) as file:
+        file.write(str(path).encode())
+
+
+def _save(runner: Runner, contents: dict[str, Any], name: str) -> Path:
+    path = Path(runner.work_dir, name)
+    runner.call_hook("before_save_checkpoint", checkpoint=contents)
+    write_checkpoint(contents, path)
+    runner.logger.info(f"Saved {path}")
+    return path
