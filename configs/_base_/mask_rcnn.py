@@ -1,0 +1,11 @@
+_base_ = "mmdet::_base_/models/mask-rcnn_r50_fpn.py"
+
+model = dict(
+    backbone=dict(
+        _delete_=True,
+        type="SwinBackbone",
+        arch="tiny",
+        init_cfg=dict(type="Pretrained", checkpoint="hf://microsoft/swin-tiny-patch4-window7-224"),
+    ),
+    neck=dict(in_channels=[96, 192, 384, 768]),
+)

@@ -1,0 +1,8 @@
+_base_ = [
+    "./_base_/cascade_mask_rcnn.py",
+    "./_base_/coco.py",
+    "./_base_/schedule_3x.py",
+    "./_base_/runtime.py",
+]
+
+model = dict(backbone=dict(drop_path_rate=0.2))
