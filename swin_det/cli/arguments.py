@@ -1,0 +1,84 @@
+"""The flags of each command. Their names are the keyword arguments of its workflow."""
+
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
+from pathlib import Path
+
+from mmengine.config import DictAction
+
+from swin_det import __version__
+
+
+def build_parser() -> ArgumentParser:
+    parser = ArgumentParser(prog="swin-det", description="Swin Transformer detectors on mmdet.")
+    parser.add_argument("--version", action="version", version=f"swin-det {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    demo = commands.add_parser("demo", help="generate a small data set, train, score and draw")
+    demo.add_argument("--work-dir", type=Path, default=Path("work_dirs/demo"), metavar="DIR")
+    demo.add_argument("--epochs", type=_positive, metavar="N")
+    demo.add_argument("--seed", type=_seed, default=0, metavar="N")
+
+    train = commands.add_parser("train", help="train a detector")
+    _add_shared(train)
+    train.add_argument(
+        "--epochs", type=_positive, metavar="N", help="also scales the warm-up and the rate steps"
+    )
+    train.add_argument("--seed", type=_seed, metavar="N", help="default: random, and logged")
+    train.add_argument(
+        "--resume",
+        nargs="?",
+        const=True,
+        default=False,
+        type=lambda path: True if path == "auto" else path,
+        metavar="CHECKPOINT",
+        help="continue from the work folder's last.pth, or from this file",
+    )
+    train.add_argument(
+        "--auto-scale-lr",
+        action="store_true",
+        help="scale the rate by the total batch over the recipe's",
+    )
+
+    test = commands.add_parser("test", help="score a checkpoint: COCO mAP, into metrics.json")
+    _add_shared(test)
+    test.add_argument("checkpoint", metavar="CHECKPOINT")
+    test.add_argument("--show-dir", metavar="DIR", help="draw truth and predictions side by side")
+    test.add_argument("--out", metavar="FILE.pkl", help="save the predictions as mmdet does")
+    return parser
+
+
+def _add_shared(parser: ArgumentParser) -> None:
+    parser.add_argument("config", metavar="CONFIG", help="a path, or the name of a shipped config")
+    parser.add_argument("--data", metavar="DIR", help="a COCO-format folder; sets the classes too")
+    parser.add_argument(
+        "--image-size",
+        type=_positive,
+        nargs=2,
+        metavar=("LONG", "SHORT"),
+        help="the largest sides of a photo; training sizes scale with them",
+    )
+    parser.add_argument("--batch-size", type=_positive, metavar="N", help="photos a process")
+    parser.add_argument("--work-dir", metavar="DIR", help="default: under work_dirs/")
+    parser.add_argument("--amp", action="store_true", help="fp16 on a GPU, bf16 on a CPU")
+    parser.add_argument(
+        "--cfg-options",
+        nargs="+",
+        action=DictAction,
+        metavar="KEY=VALUE",
+        help="set config entries, after the other flags",
+    )
+    parser.add_argument("--launcher", choices=["none", "pytorch", "slurm", "mpi"], default="none")
+    # torch.distributed.launch, which mmdet's scripts use, passes this beside LOCAL_RANK.
+    parser.add_argument("--local-rank", "--local_rank", help=SUPPRESS)
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _seed(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**31:
+        raise ArgumentTypeError(f"{text!r} is not a whole number from 0 to {2**31 - 1}")
+    return int(text)

@@ -1,0 +1,1 @@
+"""Whole jobs: training, scoring and the demo."""
