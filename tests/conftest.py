@@ -1,0 +1,50 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, register_random, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=30,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+class TorchRandom:
+    """Lets hypothesis seed torch for each example, so that a failure repeats."""
+
+    seed = staticmethod(torch.manual_seed)
+    setstate = staticmethod(lambda state: torch.set_rng_state(torch.ByteTensor(list(state))))
+    getstate = staticmethod(lambda: bytes(torch.get_rng_state().tolist()))
+
+
+register_random(TORCH_RANDOM := TorchRandom())
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of real data sets that docs/development.md describes."""
+    folder = os.environ.get("SWIN_DET_TEST_DATA")
+    if not folder:
+        pytest.skip("SWIN_DET_TEST_DATA is not set")
+    return Path(folder, "data")
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    """A small generated data set. Tests that change it take a copy."""
+    from swin_det.data.shapes import write_shapes
+
+    folder = tmp_path_factory.mktemp("shapes")
+    write_shapes(folder, train_images=8, val_images=5)
+    return folder

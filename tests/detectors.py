@@ -1,0 +1,41 @@
+"""Detectors and batches for tests."""
+
+import numpy as np
+import torch
+from mmengine.model import revert_sync_batchnorm
+from mmengine.registry import init_default_scope
+from mmengine.structures import InstanceData
+
+import swin_det  # noqa: F401 (supplies mmcv's ops)
+
+from mmdet.registry import MODELS
+from mmdet.structures import DetDataSample
+from mmdet.structures.mask import BitmapMasks
+
+
+def build_detector(model_cfg):
+    init_default_scope("mmdet")
+    return revert_sync_batchnorm(MODELS.build(model_cfg))
+
+
+def labelled_batch(sizes=((120, 150), (97, 131))):
+    """Noise images with two labelled rectangles each, as a data loader would give them."""
+    generator = torch.Generator().manual_seed(0)
+    inputs, samples = [], []
+    for number, (height, width) in enumerate(sizes):
+        boxes = [[10, 12, 60, 70], [50, 30, width - 5, height - 9]]
+        masks = np.zeros((2, height, width), np.uint8)
+        for mask, (left, top, right, bottom) in zip(masks, boxes, strict=True):
+            mask[top:bottom, left:right] = 1
+        size = (height, width)
+        sample = DetDataSample(
+            metainfo=dict(img_id=number, img_shape=size, ori_shape=size, scale_factor=(1.0, 1.0))
+        )
+        sample.gt_instances = InstanceData(
+            bboxes=torch.tensor(boxes, dtype=torch.float),
+            labels=torch.tensor([0, 2]),
+            masks=BitmapMasks(masks, height, width),
+        )
+        inputs.append(torch.randint(256, (3, *size), dtype=torch.uint8, generator=generator))
+        samples.append(sample)
+    return dict(inputs=inputs, data_samples=samples)

@@ -1,0 +1,96 @@
+import inspect
+
+import pytest
+import torch
+
+from swin_det import SwinBackbone
+
+from mmdet.models.backbones import SwinTransformer
+from mmdet.registry import MODELS
+
+
+def test_registered_beside_mmdets_class():
+    assert MODELS.get("SwinBackbone") is SwinBackbone
+    assert MODELS.get("SwinTransformer") is SwinTransformer
+
+
+def test_takes_mmdets_arguments_in_order():
+    ours, theirs = (list(inspect.signature(c).parameters) for c in (SwinBackbone, SwinTransformer))
+    assert ours[: len(theirs)] == theirs
+
+
+@pytest.mark.parametrize(
+    ("arch", "mmdet_arguments"),
+    [
+        ("tiny", {}),
+        ("small", dict(depths=(2, 2, 18, 2))),
+        ("base", dict(embed_dims=128, depths=(2, 2, 18, 2), num_heads=(4, 8, 16, 32))),
+        ("large", dict(embed_dims=192, depths=(2, 2, 18, 2), num_heads=(6, 12, 24, 48))),
+    ],
+)
+def test_sizes(arch, mmdet_arguments):
+    with torch.device("meta"):
+        ours = SwinBackbone(arch=arch)
+    theirs = SwinTransformer(**mmdet_arguments)
+    assert sorted(p.numel() for p in ours.parameters()) == sorted(
+        p.numel() for p in theirs.parameters()
+    )
+
+
+def test_saved_names_are_the_documented_ones():
+    model = SwinBackbone(embed_dims=8, depths=(1, 1), num_heads=(1, 1), use_abs_pos_embed=True)
+    in_block = ("norm1", "attn.qkv", "attn.proj", "norm2", "mlp.fc1", "mlp.fc2")
+    layers = ["patch_embed.proj", "patch_embed.norm", "stages.0.downsample.norm", "norm0", "norm1"]
+    layers += [f"stages.{stage}.blocks.0.{layer}" for stage in (0, 1) for layer in in_block]
+    assert set(model.state_dict()) == {
+        "absolute_pos_embed",
+        "stages.0.downsample.reduction.weight",
+        *(f"stages.{stage}.blocks.0.attn.relative_position_bias_table" for stage in (0, 1)),
+        *(f"{layer}.{part}" for layer in layers for part in ("weight", "bias")),
+    }
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [dict(mlp_ratio=4.0), dict(window_size=(7, 5)), dict(use_abs_pos_embed=True)],
+    ids=str,
+)
+def test_runs_where_mmdet_fails(changes):
+    model = SwinBackbone(embed_dims=8, depths=(2,), num_heads=(1,), **changes)
+    assert model(torch.zeros(1, 3, 96, 160))[0].shape == (1, 8, 24, 40)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("num_heads", (5, 6, 12, 24)),
+        ("num_heads", (3, 6)),
+        ("out_indices", (0, 4)),
+        ("out_indices", (-1,)),
+        ("out_indices", ()),
+        ("out_indices", (1, 1)),
+        ("arch", "huge"),
+        ("attention", "flash"),
+        ("embed_dims", 0),
+        ("depths", (2, 0, 2, 2)),
+        ("window_size", 0),
+        ("window_size", (7, 7, 7)),
+        ("window_size", 7.5),
+        ("patch_size", 0),
+        ("strides", (4, 2)),
+        ("mlp_ratio", -1),
+        ("qk_scale", "auto"),
+        ("drop_path_rate", 1.5),
+        ("attn_drop_rate", float("nan")),
+        ("frozen_stages", 5),
+        ("with_cp", "no"),
+        ("norm_cfg", dict(type="BN")),
+        ("act_cfg", dict(type="Nothing")),
+        ("init_cfg", dict(type="Kaiming")),
+        ("init_cfg", dict(type="Pretrained")),
+        ("pretrained", True),
+    ],
+)
+def test_bad_argument_is_named(name, value):
+    with pytest.raises(ValueError, match=name), torch.device("meta"):
+        SwinBackbone(**{name: value})

@@ -1,0 +1,68 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from swin_det.errors import InputError
+from swin_det.weights.checkpoint import replacing, write_checkpoint
+from swin_det.weights.sources import read_checkpoint
+
+
+def test_written_checkpoints_are_plain(tmp_path):
+    meta = dict(score=np.float64(0.5), sizes=np.arange(2), folder=Path("a"), classes=("é",))
+    write_checkpoint(dict(state_dict=dict(w=torch.ones(1)), meta=meta), tmp_path / "a.pth")
+    assert torch.load(tmp_path / "a.pth", weights_only=True) == dict(
+        format_version=1,
+        state_dict=dict(w=torch.ones(1)),
+        meta=dict(score=0.5, sizes=[0, 1], folder="a", classes=("é",)),
+    )
+
+
+def test_a_failed_write_keeps_the_old_file(tmp_path):
+    path = tmp_path / "last.pth"
+    path.write_bytes(b"old")
+    with pytest.raises(OSError, match="disk full"), replacing(path) as file:
+        file.write(b"half")
+        raise OSError("disk full")
+    assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == {"last.pth": b"old"}
+
+
+@pytest.mark.parametrize(("name", "save"), [("a.pth", torch.save), ("a.safetensors", save_file)])
+def test_whole_and_truncated_files(name, save, tmp_path):
+    path = tmp_path / name
+    save({"module.w": torch.ones(1000)}, path)
+    assert read_checkpoint(path)["state_dict"]["w"].sum() == 1000
+    path.write_bytes(path.read_bytes()[:2000])
+    with pytest.raises(InputError, match="cut short"):
+        read_checkpoint(path)
+
+
+class MakesFolder:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __reduce__(self):
+        return Path.mkdir, (self.folder,)
+
+
+def test_no_code_runs_from_a_file(tmp_path):
+    torch.save(dict(state_dict={}, meta=MakesFolder(tmp_path / "ran")), tmp_path / "a.pth")
+    with pytest.raises(InputError, match="could run code"):
+        read_checkpoint(tmp_path / "a.pth")
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        (dict(format_version=99, state_dict={}), "Upgrade"),
+        ([1, 2], "holds a list"),
+        (dict(epoch=3), "no weights"),
+    ],
+)
+def test_other_contents_are_named(contents, message, tmp_path):
+    torch.save(contents, tmp_path / "a.pth")
+    with pytest.raises(InputError, match=message):
+        read_checkpoint(tmp_path / "a.pth")

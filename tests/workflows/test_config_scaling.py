@@ -1,0 +1,40 @@
+import pytest
+
+from swin_det.workflows.config import load_config
+from swin_det.workflows.config_data import nested_dicts, set_classes
+from swin_det.workflows.config_scaling import limit_warm_up, set_epochs, set_image_size
+
+
+@pytest.fixture
+def cfg():
+    return load_config("cascade_mask_rcnn_swin_t")
+
+
+@pytest.mark.parametrize(
+    ("epochs", "warm_up", "milestones"), [(24, 1000, [16, 22]), (6, 250, [4, 6]), (1, 42, [1, 1])]
+)
+def test_epochs_scale_the_schedule(cfg, epochs, warm_up, milestones):
+    set_epochs(cfg, epochs)
+    ramp, steps = cfg.param_scheduler
+    assert (ramp.end, steps.milestones, steps.end) == (warm_up, milestones, epochs)
+
+
+@pytest.mark.parametrize(("steps", "warm_up"), [(88_000, 500), (186, 19), (4, 2)])
+def test_warm_up_is_a_small_part_of_a_run(cfg, steps, warm_up):
+    limit_warm_up(cfg, steps)
+    assert cfg.param_scheduler[0].end == warm_up
+
+
+def test_image_size_scales_every_size(cfg):
+    set_image_size(cfg, (448, 320))
+    (plain,), (first, crop, last) = cfg.train_dataloader.dataset.pipeline[3].transforms
+    assert plain == last
+    assert (plain.scales[0], plain.scales[-1]) == ((448, 192), (448, 320))
+    assert (first.scales[0], crop.crop_size) == ((448, 160), (154, 240))
+    for loader in (cfg.val_dataloader, cfg.test_dataloader):
+        assert loader.dataset.pipeline[1].scale == (448, 320)
+
+
+def test_classes_reach_every_head(cfg):
+    set_classes(cfg, ["a", "b"])
+    assert [n["num_classes"] for n in nested_dicts(cfg.model) if "num_classes" in n] == [2] * 4
