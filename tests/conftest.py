@@ -5,6 +5,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, register_random, settings
 
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton and swin_det are imported
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -29,6 +32,13 @@ register_random(TORCH_RANDOM := TorchRandom())
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def like_a_large_input(monkeypatch):
+    """So that small maps take several chunks and oneDNN's products, as real ones do."""
+    monkeypatch.setattr("swin_det.ops.matmul._FEWEST_MULTIPLY_ADDS", 0)
+    monkeypatch.setattr("swin_det.ops.windows._CPU_CHUNK_TOKENS", 150)
 
 
 @pytest.fixture(scope="session")

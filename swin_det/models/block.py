@@ -1,10 +1,17 @@
 """One Swin block: window attention, then an MLP, each on a residual branch."""
 
+from collections.abc import Callable
+from types import ModuleType
+
 import torch
 from torch import Tensor, nn
 
+from swin_det.models.bypass import may_bypass
 from swin_det.models.spec import SwinSpec
-from swin_det.ops.backends import backend_named
+from swin_det.ops import backends, lean_linear, sdpa
+from swin_det.ops.chunk_attention import attend
+from swin_det.ops.chunking import map_chunks
+from swin_det.ops.windows import Chunk, relative_position_bias, window_chunks
 
 
 class WindowAttention(nn.Module):
@@ -12,27 +19,33 @@ class WindowAttention(nn.Module):
         super().__init__()
         rows, columns = self.window = spec.window_size
         self.shift = (rows // 2, columns // 2) if shifted else (0, 0)
-        self.scale = spec.qk_scale or (width // heads) ** -0.5
         self.attn_drop_rate = spec.attn_drop_rate
-        self.attend = backend_named(spec.attention)
+        self.attention = spec.attention
+        self.head_width = width // heads
+        self.scale = spec.qk_scale or self.head_width**-0.5
         offsets = (2 * rows - 1) * (2 * columns - 1)
         self.relative_position_bias_table = nn.Parameter(torch.zeros(offsets, heads))
         self.qkv = nn.Linear(width, 3 * width, bias=spec.qkv_bias)
         self.proj = nn.Linear(width, width)
         self.drop = nn.Dropout(spec.drop_rate)
 
+    @property
+    def dropout(self) -> float:
+        return self.attn_drop_rate if self.training else 0.0
+
+    def backend_for(self, maps: Tensor) -> ModuleType:
+        return backends.choose(self.attention, maps, self.window, self.head_width, self.dropout)
+
+    def attend(self, qkv: Tensor) -> Tensor:
+        """[B, H, W, 3C] to [B, H, W, C]."""
+        table = self.relative_position_bias_table
+        return self.backend_for(qkv).window_attention(
+            qkv, self.qkv.bias, table, self.window, self.shift, self.scale, self.dropout
+        )
+
     def forward(self, maps: Tensor) -> Tensor:
         """[B, H, W, C] to the same."""
-        attended = self.attend(
-            self.qkv(maps),
-            self.qkv.bias,
-            self.relative_position_bias_table,
-            self.window,
-            self.shift,
-            self.scale,
-            self.attn_drop_rate if self.training else 0.0,
-        )
-        return self.drop(self.proj(attended))
+        return self.drop(self.proj(self.attend(self.qkv(maps))))
 
 
 class Mlp(nn.Module):
@@ -62,14 +75,63 @@ class SwinBlock(nn.Module):
 
     def forward(self, maps: Tensor) -> Tensor:
         """[B, H, W, C] to the same."""
-        maps = self._add_branch(maps, self.attn(self.norm1(maps)))
-        return self._add_branch(maps, self.mlp(self.norm2(maps)))
+        weights = self._draw_branch_weights(maps)
+        if self._may_run_lean(maps):
+            return self._forward_lean(maps, weights)
+        weights = None if weights is None else weights[..., None, None]
+        maps = _add_branch(maps, self.attn(self.norm1(maps)), weights, 0)
+        return _add_branch(maps, self.mlp(self.norm2(maps)), weights, 1)
 
-    def _add_branch(self, maps: Tensor, branch: Tensor) -> Tensor:
-        """Stochastic depth: while training, each image skips the branch at the block's rate."""
+    def _draw_branch_weights(self, maps: Tensor) -> Tensor | None:
+        """Stochastic depth: while training, each image skips each branch at the block's rate."""
         if not (self.training and self.drop_path_rate):
-            return maps + branch
-        kept = torch.rand(len(maps), 1, 1, 1, device=maps.device) >= self.drop_path_rate
-        return torch.addcmul(
-            maps, branch, kept.to(branch.dtype), value=1 / (1 - self.drop_path_rate)
-        )
+            return None
+        kept = torch.rand(2, maps.shape[0], 1, device=maps.device) >= self.drop_path_rate
+        return kept / (1 - self.drop_path_rate)  # [branch, B, 1]
+
+    def _may_run_lean(self, maps: Tensor) -> bool:
+        attn, mlp = self.attn, self.mlp
+        if not may_bypass(maps, [(attn, WindowAttention), (mlp, Mlp)]):
+            return False
+        layers: list[tuple[nn.Module, type[nn.Module]]] = [(mlp.act, nn.GELU)]
+        layers += [(layer, nn.Linear) for layer in (attn.qkv, attn.proj, mlp.fc1, mlp.fc2)]
+        layers += [(layer, nn.LayerNorm) for layer in (self.norm1, self.norm2)]
+        layers += [(layer, nn.Dropout) for layer in (attn.drop, mlp.drop)]
+        return attn.attention != "reference" and may_bypass(maps, layers)
+
+    def _forward_lean(self, maps: Tensor, weights: Tensor | None) -> Tensor:
+        """The same function, storing less for backward. Windows are independent through the
+        whole block, so a CPU takes a chunk of them from start to end while it is in cache."""
+        attn, area = self.attn, maps.shape[1] * maps.shape[2]
+        if not (maps.is_cpu and attn.backend_for(maps) is sdpa):
+            return self._on_tokens(
+                maps.flatten(0, 2),
+                lambda qkv: attn.attend(qkv.unflatten(0, maps.shape[:3])).flatten(0, 2),
+                None if weights is None else weights.repeat_interleave(area, dim=1),
+            ).view(maps.shape)
+
+        bias = relative_position_bias(attn.relative_position_bias_table, attn.window)
+
+        def on_chunk(tokens: Tensor, chunk: Chunk) -> Tensor:
+            return self._on_tokens(
+                tokens,
+                lambda qkv: attend(qkv, chunk, attn.qkv.bias, bias, attn.scale, attn.dropout),
+                None if weights is None else weights[:, chunk.tokens // area],
+            )
+
+        return map_chunks(on_chunk, maps, window_chunks(maps, attn.window, attn.shift))
+
+    def _on_tokens(
+        self, tokens: Tensor, attention: Callable[[Tensor], Tensor], weights: Tensor | None
+    ) -> Tensor:
+        """[T, C] to the same; `attention` takes [T, 3C] to [T, C], and `weights` is [2, T, 1]."""
+        attended = attention(lean_linear.norm_linear(tokens, self.norm1, self.attn.qkv))
+        tokens = _add_branch(tokens, lean_linear.linear(attended, self.attn.proj), weights, 0)
+        branch = lean_linear.norm_mlp(tokens, self.norm2, self.mlp.fc1, self.mlp.fc2)
+        return _add_branch(tokens, branch, weights, 1)
+
+
+def _add_branch(trunk: Tensor, branch: Tensor, weights: Tensor | None, number: int) -> Tensor:
+    if weights is None:
+        return trunk + branch
+    return trunk + (branch * weights[number]).to(branch.dtype)

@@ -1,9 +1,15 @@
 """From pixels to tokens, and from each stage's tokens to the next one's."""
 
+from typing import cast
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from swin_det.models.bypass import may_bypass
 from swin_det.models.spec import SwinSpec
+from swin_det.ops.lean_linear import norm_linear
+from swin_det.ops.windows import shortfall
 
 
 class PatchEmbedding(nn.Module):
@@ -16,7 +22,9 @@ class PatchEmbedding(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         """[B, channels, H, W] to [B, ⌈H/patch⌉, ⌈W/patch⌉, C]."""
         height, width = images.shape[2:]
-        padded = F.pad(images, (0, -width % self.patch, 0, -height % self.patch))
+        padded = _pad(images, (0, shortfall(width, self.patch), 0, shortfall(height, self.patch)))
+        # With a channels-last input, the convolution writes its output that way too.
+        padded = padded.contiguous(memory_format=torch.channels_last)
         return self.norm(self.proj(padded).permute(0, 2, 3, 1).contiguous())
 
 
@@ -24,15 +32,28 @@ class PatchMerging(nn.Module):
     def __init__(self, spec: SwinSpec, width: int, stride: int) -> None:
         super().__init__()
         self.stride = stride
+        self.is_reference = spec.attention == "reference"
         self.norm = spec.make_norm(4 * width) if spec.patch_norm else nn.Identity()
         self.reduction = nn.Linear(4 * width, 2 * width, bias=False)
 
     def forward(self, maps: Tensor) -> Tensor:
         """[B, H, W, C] to [B, ⌈H/stride⌉, ⌈W/stride⌉, 2C]."""
-        # A side needs one more line when its last 2x2 cell starts on its last line.
-        bottom, right = (int((side - 1) % self.stride == 0) for side in maps.shape[1:3])
-        if bottom or right:
-            maps = F.pad(maps, (0, 0, 0, right, 0, bottom))
-        cells = maps.unfold(1, 2, self.stride).unfold(2, 2, self.stride)  # [B, h, w, C, row, col]
-        # The official channel order: column, then row, then channel.
-        return self.reduction(self.norm(cells.permute(0, 1, 2, 5, 4, 3).flatten(3)))
+        # Each side is made to hold the whole of its last 2x2 cell.
+        bottom, right = (shortfall(side, self.stride) + 2 - self.stride for side in maps.shape[1:3])
+        maps = _pad(maps, (0, 0, 0, right, 0, bottom))
+        if self.stride == 2:  # the same as below, with a far cheaper backward
+            cells = maps.unflatten(2, (-1, 2)).unflatten(1, (-1, 2)).permute(0, 1, 3, 4, 2, 5)
+        else:
+            cells = maps.unfold(1, 2, self.stride).unfold(2, 2, self.stride).transpose(3, 5)
+        cells = cells.flatten(3)  # in the official order: column, then row, then channel
+        layers = [(self.norm, nn.LayerNorm), (self.reduction, nn.Linear)]
+        if self.is_reference or not may_bypass(cells, layers):
+            return self.reduction(self.norm(cells))
+        merged = norm_linear(cells.flatten(0, 2), cast(nn.LayerNorm, self.norm), self.reduction)
+        return merged.unflatten(0, cells.shape[:3])
+
+
+def _pad(maps: Tensor, amounts: tuple[int, ...]) -> Tensor:
+    """Saves the copy where there is nothing to add, unless a graph would remember the choice."""
+    is_recorded = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    return F.pad(maps, amounts) if is_recorded or any(amounts) else maps

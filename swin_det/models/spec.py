@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from swin_det.errors import InputError
+from swin_det.ops import backends
 from swin_det.ops.windows import Pair
 
 SIZES: dict[str, dict[str, Any]] = {
@@ -52,6 +53,8 @@ class SwinSpec:
     def __post_init__(self) -> None:
         self._check_numbers()
         self._check_stages()
+        choices = f"must be one of {', '.join(backends.NAMES)}"
+        self._require("attention", self.attention in backends.NAMES, choices)
 
     def _require(self, name: str, holds: bool, rule: str) -> None:
         if not holds:

@@ -112,7 +112,7 @@ class SwinTrunk(nn.Module):
     def _check_input(self, images: Tensor) -> None:
         if not isinstance(images, Tensor):
             raise InputError(f"The input must be a tensor, not a {type(images).__name__}.")
-        if images.ndim != 4 or images.shape[2] == 0 or images.shape[3] == 0:
+        if images.ndim != 4 or images.numel() == 0:
             raise InputError(
                 f"The input has shape {tuple(images.shape)}; it must be "
                 "[batch, channels, height, width], with at least one pixel."

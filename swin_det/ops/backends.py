@@ -1,23 +1,37 @@
-"""The choice among the window attention back ends."""
+"""The choice among the window attention back ends.
 
-from collections.abc import Callable
+Each is a module with `window_attention`, and `obstacle`, which says why it cannot take a call.
+"""
 
+import logging
+from functools import cache
+from types import ModuleType
+
+import torch
 from torch import Tensor
 
 from swin_det.errors import InputError
-from swin_det.ops import reference, sdpa
+from swin_det.ops import reference, sdpa, triton_attention
 from swin_det.ops.windows import Pair
 
-WindowAttentionFn = Callable[[Tensor, Tensor | None, Tensor, Pair, Pair, float, float], Tensor]
-
-_BACKENDS: dict[str, WindowAttentionFn] = {
-    "auto": sdpa.window_attention,
-    "reference": reference.window_attention,
-    "sdpa": sdpa.window_attention,
-}
+_BACKENDS = {"reference": reference, "sdpa": sdpa, "triton": triton_attention}
+NAMES = ("auto", *_BACKENDS)
+# Triton goes first here once it has been measured right and faster on a GPU.
+AUTO_PREFERS: tuple[str, ...] = ("sdpa",)
 
 
-def backend_named(name: str) -> WindowAttentionFn:
-    if name not in _BACKENDS:
-        raise InputError(f"attention={name!r} is not available; use one of {', '.join(_BACKENDS)}.")
-    return _BACKENDS[name]
+def choose(name: str, maps: Tensor, window: Pair, head_width: int, dropout: float) -> ModuleType:
+    for candidate in AUTO_PREFERS if name == "auto" else (name,):
+        obstacle = _BACKENDS[candidate].obstacle(maps, window, head_width, dropout)
+        if obstacle is None:
+            return _BACKENDS[candidate]
+        if name != "auto":
+            raise InputError(f"attention={name!r} cannot run: {obstacle}. Use attention='auto'.")
+        if not torch.compiler.is_compiling():  # logging would break the graph
+            _say_once(f"attention='auto' passes over {candidate}: {obstacle}.")
+    return reference
+
+
+@cache
+def _say_once(message: str) -> None:
+    logging.getLogger("swin_det").warning(message)

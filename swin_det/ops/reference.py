@@ -4,7 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from swin_det.ops.windows import MASKED_LOGIT, Pair, relative_position_bias
+from swin_det.ops.windows import MASKED_LOGIT, Pair, partition, relative_position_bias, shortfall
+
+
+def obstacle(maps: Tensor, window: Pair, head_width: int, dropout: float) -> None:
+    """It takes every call."""
 
 
 def window_attention(
@@ -21,15 +25,16 @@ def window_attention(
     The official model pads with zeros before its qkv layer and does not mask the padding,
     so a padding token is `qkv_bias` [3C]. `bias_table` is [(2Wh-1)(2Ww-1), heads].
     """
-    batch, height, width, channels = qkv.shape
-    padded_size = (height + -height % window[0], width + -width % window[1])
-    padded = qkv.new_zeros(batch, *padded_size, channels)
+    height, width = qkv.shape[1:3]
+    margins = (0, 0, 0, shortfall(width, window[1]), 0, shortfall(height, window[0]))
+    padded = F.pad(qkv, margins)
+    padded_size = (padded.shape[1], padded.shape[2])
     if qkv_bias is not None:
-        padded[:] = qkv_bias
-    padded[:, :height, :width] = qkv
+        is_padding = F.pad(torch.zeros_like(qkv[:1, :, :, :1]), margins, value=1)
+        padded = padded + is_padding * qkv_bias.to(qkv.dtype)
 
     rolled = padded.roll((-shift[0], -shift[1]), dims=(1, 2))
-    windows = _partition(rolled, window)  # [B, windows, N, 3C]
+    windows = partition(rolled, window)  # [B, windows, N, 3C]
     heads = bias_table.shape[1]
     # Each [B, windows, heads, N, C / heads]
     query, key, value = windows.unflatten(-1, (3, heads, -1)).permute(3, 0, 1, 4, 2, 5)
@@ -43,22 +48,17 @@ def window_attention(
     return _join(attended, padded_size, window).roll(shift, dims=(1, 2))[:, :height, :width]
 
 
-def _partition(maps: Tensor, window: Pair) -> Tensor:
-    """[B, H, W, C] to [B, windows, N, C]."""
-    tiles = maps.unflatten(2, (-1, window[1])).unflatten(1, (-1, window[0]))
-    return tiles.transpose(2, 3).flatten(3, 4).flatten(1, 2)
-
-
 def _join(windows: Tensor, size: Pair, window: Pair) -> Tensor:
     """[B, windows, N, C] to [B, H, W, C]."""
-    tiles = windows.unflatten(2, window).unflatten(1, (size[0] // window[0], -1))
-    return tiles.transpose(2, 3).flatten(3, 4).flatten(1, 2)
+    grid, channels = (size[0] // window[0], size[1] // window[1]), windows.shape[3]
+    return (
+        windows.reshape(-1, *grid, *window, channels).transpose(2, 3).reshape(-1, *size, channels)
+    )
 
 
 def _rolled_together(size: Pair, window: Pair, shift: Pair, device: torch.device) -> Tensor:
     """The pairs in each window that lay on opposite sides of the map: [windows, N, N]."""
-    region = torch.zeros(1, *size, 1, dtype=torch.long, device=device)
-    region[:, size[0] - shift[0] :] += 2
-    region[:, :, size[1] - shift[1] :] += 1
-    labels = _partition(region, window)[0]  # [windows, N, 1]
+    below, right = (torch.arange(size[i], device=device) >= size[i] - shift[i] for i in (0, 1))
+    region = (2 * below.long()[:, None] + right.long())[None, :, :, None]
+    labels = partition(region, window)[0]  # [windows, N, 1]
     return labels != labels.mT

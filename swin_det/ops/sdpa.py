@@ -1,10 +1,22 @@
-"""Window attention as a gather, torch's fused attention, and a gather back."""
+"""Window attention as a gather, torch's fused attention, and a scatter."""
+
+from functools import partial
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from swin_det.ops.windows import MASKED_LOGIT, Pair, relative_position_bias, window_layout
+from swin_det.ops.chunk_attention import attend, gradients
+from swin_det.ops.chunking import gather, map_chunks, scatter
+from swin_det.ops.windows import Pair, relative_position_bias, window_chunks
+
+
+def obstacle(maps: Tensor, window: Pair, head_width: int, dropout: float) -> str | None:
+    if torch.jit.is_tracing():
+        return "a trace would keep one image size's indices"
+    if torch.compiler.is_compiling() and dropout:
+        return "it has no attention dropout under torch.compile"
+    return None
 
 
 def window_attention(
@@ -17,21 +29,69 @@ def window_attention(
     dropout: float,
 ) -> Tensor:
     """The function of `reference.window_attention`: qkv [B, H, W, 3C] to [B, H, W, C]."""
-    batch, height, width, channels = qkv.shape
-    layout = window_layout(batch, (height, width), window, shift, qkv.device)
-    slots = qkv.reshape(-1, channels).index_select(0, layout.token_of_slot)  # [windows·N, 3C]
-    slots[layout.padding_slots] = 0 if qkv_bias is None else qkv_bias.to(slots.dtype)
+    bias = relative_position_bias(bias_table, window)
+    if torch.compiler.is_compiling():
+        return _opaque(qkv, qkv_bias, bias, window, shift, scale)
+    in_chunk = partial(attend, qkv_bias=qkv_bias, bias=bias, scale=scale, dropout=dropout)
+    return map_chunks(in_chunk, qkv, window_chunks(qkv, window, shift))
 
-    heads = bias_table.shape[1]
-    windows = slots.view(-1, window[0] * window[1], 3, heads, channels // (3 * heads))
-    # The fused CPU kernel takes a 4-D bias only, and broadcasts it over the windows.
-    bias = relative_position_bias(bias_table, window)[None].to(slots.dtype)  # [1, heads, N, N]
-    attended = []
-    counts = [group.windows for group in layout.groups]
-    for group, members in zip(layout.groups, windows.split(counts), strict=True):
-        query, key, value = members.permute(2, 0, 3, 1, 4)  # each [windows, heads, N, C / heads]
-        masked = bias if group.mask is None else torch.where(group.mask, bias + MASKED_LOGIT, bias)
-        output = F.scaled_dot_product_attention(query, key, value, masked, dropout, scale=scale)
-        attended.append(output.transpose(1, 2).reshape(-1, channels // 3))
-    joined = attended[0] if len(attended) == 1 else torch.cat(attended)  # [windows·N, C]
-    return joined.index_select(0, layout.slot_of_token).view(batch, height, width, channels // 3)
+
+# To torch.compile this is one operator. Traced, the window counts would tie a graph to a size.
+@torch.library.custom_op("swin_det::sdpa_window_attention", mutates_args=())
+def _opaque(
+    qkv: Tensor,
+    qkv_bias: Tensor | None,
+    bias: Tensor,
+    window: list[int],
+    shift: list[int],
+    scale: float,
+) -> Tensor:
+    in_chunk = partial(attend, qkv_bias=qkv_bias, bias=bias.detach(), scale=scale, dropout=0.0)
+    with torch.no_grad():
+        return map_chunks(in_chunk, qkv, window_chunks(qkv, window, shift))
+
+
+@torch.library.custom_op("swin_det::sdpa_window_attention_backward", mutates_args=())
+def _opaque_gradients(
+    grad: Tensor,
+    qkv: Tensor,
+    qkv_bias: Tensor | None,
+    bias: Tensor,
+    window: list[int],
+    shift: list[int],
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    chunks = window_chunks(qkv, window, shift)
+    in_chunk = partial(gradients, qkv_bias=qkv_bias, bias=bias, scale=scale)
+    parts = map(in_chunk, *(gather(chunks, maps.flatten(0, 2)) for maps in (grad, qkv)), chunks)
+    of_qkv, of_qkv_bias, of_bias = zip(*parts, strict=True)
+    return (
+        scatter(chunks, of_qkv).view(qkv.shape),
+        torch.stack(of_qkv_bias).sum(0).to(bias.dtype),
+        torch.stack(of_bias).sum(0).to(bias.dtype),
+    )
+
+
+@_opaque.register_fake
+def _output_shape(qkv: Tensor, *others: Any) -> Tensor:
+    return qkv.new_empty(*qkv.shape[:3], qkv.shape[3] // 3)
+
+
+@_opaque_gradients.register_fake
+def _gradient_shapes(
+    grad: Tensor, qkv: Tensor, qkv_bias: Tensor | None, bias: Tensor, *others: Any
+) -> tuple[Tensor, ...]:
+    return qkv.new_empty(qkv.shape), bias.new_empty(qkv.shape[3]), bias.new_empty(bias.shape)
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:3])
+    ctx.settings = inputs[3:]
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    of_qkv, of_qkv_bias, of_bias = _opaque_gradients(grad, *ctx.saved_tensors, *ctx.settings)
+    return of_qkv, of_qkv_bias if ctx.needs_input_grad[1] else None, of_bias, None, None, None
+
+
+_opaque.register_autograd(_backward, setup_context=_remember)

@@ -35,7 +35,7 @@ def test_sides_are_rounded_up_at_each_stride(height, width):
     size=st.tuples(st.integers(1, 90), st.integers(1, 90)),
     window=st.tuples(st.integers(2, 8), st.integers(2, 8)),
 )
-def test_default_equals_the_reference_with_rectangular_windows(size, window):
+def test_default_equals_the_reference_with_rectangular_windows(size, window, like_a_large_input):
     batch = images(2, 3, *size)
     actual = outputs_and_gradients(narrow_trunk(window_size=window), batch)
     expected = outputs_and_gradients(narrow_trunk(window_size=window, attention="reference"), batch)

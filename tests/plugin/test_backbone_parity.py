@@ -20,6 +20,7 @@ def assert_same_function(ours, theirs, images):
     return gradients
 
 
+@pytest.mark.usefixtures("like_a_large_input")
 @pytest.mark.parametrize("attention", ["auto", "reference", "sdpa"])
 @given(
     batch=st.integers(1, 2),

@@ -1,0 +1,76 @@
+"""Print a Markdown table of our speed-ups and memory shares. Run nothing else meanwhile."""
+
+import logging
+from argparse import ArgumentParser
+from collections.abc import Callable
+from fnmatch import fnmatch
+from functools import partial
+from importlib.util import find_spec
+from itertools import product
+
+import torch
+
+from benchmarks import backbone, memory, peers
+from benchmarks.backbone import Setup
+from swin_det.ops import backends
+
+Case = Callable[[Setup], dict[str, str]]
+
+
+def all_cases() -> dict[str, Case]:
+    shapes = {"tiny": peers.TINY, "base12": peers.BASE_12}
+    modes = {"infer": False, "train": True}
+    dtypes = {"fp32": torch.float32, "bf16": torch.bfloat16}
+    cases: dict[str, Case] = {}
+    for shape, mode, dtype in product(shapes, modes, dtypes):
+        cases[f"{shape}-{mode}-{dtype}"] = partial(
+            backbone.at_one_size, shape=shapes[shape], train=modes[mode], dtype=dtypes[dtype]
+        )
+    for mode, train in modes.items():
+        cases[f"changing-sizes-{mode}"] = partial(backbone.at_changing_sizes, train=train)
+    if find_spec("mmdet"):
+        from mmengine.logging import MMLogger
+
+        from benchmarks.detector import whole_detector
+
+        MMLogger.get_instance("mmengine", log_level=logging.ERROR)
+        for mode, train in modes.items():
+            cases[f"detector-{mode}"] = partial(whole_detector, train=train)
+    cases["held-for-backward"] = memory.held_for_backward
+    for size in ((640, 960), (1280, 1920), (2560, 3840)):
+        cases[f"peak-{size[0]}x{size[1]}"] = partial(memory.inference_peak, size=size)
+    return cases
+
+
+def main() -> None:
+    cases = all_cases()
+    parser = ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("cases", nargs="*", default=["*"], help=f"patterns of: {', '.join(cases)}")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--batch", type=int, default=1)
+    parser.add_argument("--size", type=int, nargs=2, default=(800, 1216), metavar=("H", "W"))
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--attention", choices=backends.NAMES, default="auto")
+    parser.add_argument(
+        "--peers", dest="rivals", nargs="*", choices=peers.BUILDERS, default=peers.installed()
+    )
+    options = vars(parser.parse_args())
+    patterns = options.pop("cases")
+    chosen = [name for name in cases if any(fnmatch(name, pattern) for pattern in patterns)]
+    if not chosen:
+        parser.error(f"no case matches; there are {', '.join(cases)}")
+    setup = Setup(**options)
+
+    on_cpu = setup.device == "cpu"
+    where = f"{torch.get_num_threads()} CPU threads" if on_cpu else torch.cuda.get_device_name()
+    print(f"torch {torch.__version__} on {where}; batch {setup.batch} at {setup.size}")
+    print(f"Speed-ups are the median (and range) of {setup.rounds} rounds.\n")
+    columns = ["case", "ours", *setup.rivals, "of matmul rate"]
+    print("|", " | ".join(columns), "|\n|" + "---|" * len(columns))
+    for name in chosen:
+        row = cases[name](setup) | {"case": name}
+        print("|", " | ".join(row.get(column, "") for column in columns), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,32 @@
+"""When a fast path may read layers' weights in place of calling the layers."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def may_bypass(maps: Tensor, layers: Iterable[tuple[nn.Module, type[nn.Module]]]) -> bool:
+    """Whether each layer is exactly of its given type, and nothing watches or wraps it.
+
+    Hooks, adapters, pruning, quantisation, compilers and tracers all rely on the call.
+    """
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or not (maps.is_cpu or maps.is_cuda):
+        return False
+    if any(getattr(nn.modules.module, f"_global{hooks}") for hooks in _HOOKS):
+        return False
+    return all(type(layer) is kind and _is_untouched(layer) for layer, kind in layers)
+
+
+def _is_untouched(layer: nn.Module) -> bool:
+    if "forward" in vars(layer) or any(getattr(layer, hooks) for hooks in _HOOKS):
+        return False
+    if isinstance(layer, nn.LayerNorm):
+        return layer.bias is not None
+    if isinstance(layer, nn.Linear):
+        return type(layer.weight) in (nn.Parameter, Tensor)
+    if isinstance(layer, nn.GELU):
+        return layer.approximate == "none"
+    return not (isinstance(layer, nn.Dropout) and layer.training and layer.p)

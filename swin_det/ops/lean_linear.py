@@ -1,0 +1,108 @@
+"""Linear layers that recompute the norm or GELU before them, and so need not store its output."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from swin_det.ops import matmul
+
+
+def linear(rows: Tensor, layer: nn.Linear) -> Tensor:
+    """`layer(rows)`, for rows [T, C]."""
+    return _Linear.apply(rows, layer.weight, layer.bias, False)
+
+
+def norm_linear(rows: Tensor, norm: nn.LayerNorm, layer: nn.Linear) -> Tensor:
+    """`layer(norm(rows))`."""
+    return _NormLinear.apply(rows, layer.weight, layer.bias, norm.weight, norm.bias, norm.eps)
+
+
+def norm_mlp(rows: Tensor, norm: nn.LayerNorm, first: nn.Linear, second: nn.Linear) -> Tensor:
+    """`second(gelu(first(norm(rows))))`."""
+    if torch.is_grad_enabled():
+        return _Linear.apply(norm_linear(rows, norm, first), second.weight, second.bias, True)
+    normed, *_ = _normalize(rows, norm.weight, norm.bias, norm.eps)
+    return _product(_product(normed, first.weight, first.bias, True), second.weight, second.bias)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, gelu_first: bool
+    ) -> Tensor:
+        ctx.save_for_backward(rows, weight)
+        ctx.gelu_first = gelu_first
+        return _product(F.gelu(rows) if gelu_first else rows, weight, bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        rows, weight = ctx.saved_tensors
+        inputs = F.gelu(rows) if ctx.gelu_first else rows
+        of_rows, *of_layer = _product_gradients(ctx, grad, inputs, weight)
+        if ctx.gelu_first:
+            torch.ops.aten.gelu_backward(of_rows, rows, grad_input=of_rows)
+        return of_rows, *of_layer, None
+
+
+class _NormLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        rows: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        gain: Tensor,
+        offset: Tensor,
+        eps: float,
+    ) -> Tensor:
+        ctx.save_for_backward(rows, weight, gain, offset)
+        ctx.eps = eps
+        return _product(_normalize(rows, gain, offset, eps)[0], weight, bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        rows, weight, gain, offset = ctx.saved_tensors
+        rows = _for_norm(rows, gain)
+        normed, *statistics = _normalize(rows, gain, offset, ctx.eps)
+        of_normed, *of_layer = _product_gradients(ctx, grad, normed, weight)
+        wanted = [ctx.needs_input_grad[position] for position in (0, 3, 4)]
+        of_rows, *of_norm = torch.ops.aten.native_layer_norm_backward(
+            of_normed.to(rows.dtype), rows, gain.shape, *statistics, gain, offset, wanted
+        )
+        return of_rows, *of_layer, *of_norm, None
+
+
+def _normalize(rows: Tensor, gain: Tensor, offset: Tensor, eps: float) -> tuple[Tensor, ...]:
+    """The normed rows, their means and their inverse deviations."""
+    return torch.native_layer_norm(_for_norm(rows, gain), gain.shape, gain, offset, eps)
+
+
+def _for_norm(rows: Tensor, gain: Tensor) -> Tensor:
+    """As under autocast: a CPU takes 16-bit rows with fp32 parameters, and CUDA widens them."""
+    return rows if rows.is_cpu and gain.dtype == torch.float32 else rows.to(gain.dtype)
+
+
+def _product(rows: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool = False) -> Tensor:
+    kind = rows.device.type
+    autocasts = torch.is_autocast_enabled(kind) and weight.dtype != torch.float64
+    dtype = torch.get_autocast_dtype(kind) if autocasts else weight.dtype
+    bias = None if bias is None else bias.to(dtype)
+    return matmul.linear(rows.to(dtype), weight.to(dtype), bias, gelu)
+
+
+def _product_gradients(
+    ctx: Any, grad: Tensor, rows: Tensor, weight: Tensor
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Of the rows, the weight and the bias. Autograd casts each to its input's dtype."""
+    _, wants_weight, wants_bias, *_ = ctx.needs_input_grad
+    with torch.autocast(grad.device.type, enabled=False):
+        return (
+            matmul.linear(grad, weight.to(grad.dtype).t()),
+            matmul.weight_gradient(grad, rows.to(grad.dtype)) if wants_weight else None,
+            grad.sum(0) if wants_bias else None,
+        )

@@ -1,0 +1,59 @@
+"""Matrix products through oneDNN where torch has it. On AMD processors it outruns MKL."""
+
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# oneDNN builds and keeps a kernel for each shape, which a small product does not repay.
+_FEWEST_MULTIPLY_ADDS = 2**24
+
+
+def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None, gelu: bool = False) -> Tensor:
+    """[T, in] by [out, in] to [T, out], all of one dtype. Autograd must be off."""
+    if _suits_onednn(rows, len(weight)):
+        return _onednn_linear(rows, weight, bias, gelu)
+    product = F.linear(rows, weight, bias)
+    return F.gelu(product) if gelu else product
+
+
+def weight_gradient(grad: Tensor, rows: Tensor) -> Tensor:
+    """[T, out] and [T, in] to [out, in]."""
+    # In bf16, torch's own product is oneDNN's already, and needs no transposed copy.
+    if not (_suits_onednn(rows, grad.shape[1]) and rows.dtype == torch.float32):
+        return grad.t() @ rows
+    # The first operand is copied, so let it be the narrower.
+    if grad.shape[1] <= rows.shape[1]:
+        return linear(grad.t(), rows.t())
+    return linear(rows.t(), grad.t()).t()
+
+
+def _onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool) -> Tensor:
+    # It reads strided operands wrongly or very slowly, apart from a transposed weight.
+    weight = weight if weight.t().is_contiguous() else weight.contiguous()
+    bias = None if bias is None else bias.contiguous()
+    activation, variant = ("gelu", "none") if gelu else ("none", "")
+    operator = torch.ops.mkldnn._linear_pointwise
+    return operator(rows.contiguous(), weight, bias, activation, [], variant)
+
+
+def _suits_onednn(rows: Tensor, outputs: int) -> bool:
+    if not rows.is_cpu or rows.numel() * outputs < _FEWEST_MULTIPLY_ADDS:
+        return False
+    return bool(torch.backends.mkldnn.enabled) and _onednn_works(rows.dtype)
+
+
+@cache
+def _onednn_works(dtype: torch.dtype) -> bool:
+    """Its entry point is private, so try it before trusting it."""
+    is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    if not is_x86 or dtype not in (torch.float32, torch.bfloat16):
+        return False
+    weight = torch.tensor([[1, -2], [3, 1]], dtype=dtype, device="cpu")
+    try:
+        found = _onednn_linear(weight, weight.t(), weight[0], gelu=True)
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+    expected = F.gelu(weight.double() @ weight.double() + weight[0])
+    return torch.allclose(found.double(), expected, atol=1e-2)

@@ -1,0 +1,166 @@
+"""Window attention in one Triton kernel each way. It has not run on a GPU."""
+
+import os
+from importlib.util import find_spec
+from math import ceil
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from swin_det.ops.windows import Pair, table_rows
+
+_HAS_TRITON = find_spec("triton") is not None
+_IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+_MOST_PLACES, _WIDEST_HEAD = 144, 64
+_SMALLEST_DOT, _LARGEST_TILE = 16, 64
+# Several for each multiprocessor of a large GPU. Each keeps a partial sum of the bias gradient.
+_BACKWARD_PROGRAMS = 1024
+
+
+def obstacle(maps: Tensor, window: Pair, head_width: int, dropout: float) -> str | None:
+    if not _HAS_TRITON:
+        return "Triton is not installed"
+    if dropout:
+        return "it has no attention dropout"
+    if window[0] * window[1] > _MOST_PLACES:
+        return f"the window {window[0]}x{window[1]} is larger than 12x12"
+    if head_width > _WIDEST_HEAD:
+        return f"heads of width {head_width} are wider than {_WIDEST_HEAD}"
+    if maps.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        return f"it does not take {maps.dtype}"
+    if not (maps.is_cuda or _IS_INTERPRETED):
+        return f"it needs a CUDA device, and the input is on {maps.device.type}"
+    if torch.jit.is_tracing():
+        return "it cannot be traced"
+    return None
+
+
+def window_attention(
+    qkv: Tensor,
+    qkv_bias: Tensor | None,
+    bias_table: Tensor,
+    window: Pair,
+    shift: Pair,
+    scale: float,
+    dropout: float,
+) -> Tensor:
+    """The function of `reference.window_attention`: qkv [B, H, W, 3C] to [B, H, W, C]."""
+    qkv_bias = qkv.new_zeros(qkv.shape[3]) if qkv_bias is None else qkv_bias
+    return _attention(qkv, qkv_bias, bias_table, window, shift, scale)[0]
+
+
+def constants(window: Any, heads: int, head_width: int) -> dict[str, int]:
+    """What the kernels are compiled for."""
+
+    def padded(length: int) -> int:
+        return max(1 << (length - 1).bit_length(), _SMALLEST_DOT)
+
+    rows, columns = window
+    tile = min(padded(rows * columns), _LARGEST_TILE)
+    return dict(
+        ROWS=rows,
+        COLUMNS=columns,
+        HEADS=heads,
+        HEAD_WIDTH=head_width,
+        LANES=padded(head_width),
+        TILE=tile,
+        TILES=ceil(rows * columns / tile),
+    )
+
+
+def launch_options(dtype: torch.dtype) -> dict[str, int]:
+    """The ones that spill fewest registers on sm_90. They have not been timed."""
+    return dict(num_warps=8 if dtype == torch.float32 else 4, num_stages=1)
+
+
+def _prepare(
+    qkv: Tensor, qkv_bias: Tensor, table: Tensor, window: list[int]
+) -> tuple[tuple[Tensor, ...], int, dict[str, int]]:
+    """Both kernels' first arguments, the number of windows, and the constants."""
+    batch, height, width, channels = qkv.shape
+    inputs = (qkv.contiguous(), qkv_bias.to(qkv.dtype).contiguous(), table.t().float().contiguous())
+    windows = batch * ceil(height / window[0]) * ceil(width / window[1])
+    fixed = constants(window, table.shape[1], channels // 3 // table.shape[1])
+    return inputs, windows, fixed | launch_options(qkv.dtype)
+
+
+@torch.library.custom_op("swin_det::triton_window_attention", mutates_args=())
+def _attention(
+    qkv: Tensor, qkv_bias: Tensor, table: Tensor, window: list[int], shift: list[int], scale: float
+) -> tuple[Tensor, Tensor]:
+    from swin_det.ops.triton_kernels import forward
+
+    inputs, windows, fixed = _prepare(qkv, qkv_bias, table, window)
+    outputs = _empty_outputs(qkv, qkv_bias, table)
+    grid = (windows * fixed["TILES"] * fixed["HEADS"],)
+    with torch.cuda.device_of(qkv):
+        forward[grid](*inputs, *outputs, *qkv.shape[1:3], *shift, scale, **fixed)
+    return outputs
+
+
+@torch.library.custom_op("swin_det::triton_window_attention_backward", mutates_args=())
+def _gradients(
+    grad: Tensor,
+    qkv: Tensor,
+    qkv_bias: Tensor,
+    table: Tensor,
+    output: Tensor,
+    log_sums: Tensor,
+    window: list[int],
+    shift: list[int],
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    from swin_det.ops.triton_kernels import backward
+
+    inputs, windows, fixed = _prepare(qkv, qkv_bias, table, window)
+    heads, tiles, tile = fixed["HEADS"], fixed["TILES"], fixed["TILE"]
+    shares = min(windows, ceil(_BACKWARD_PROGRAMS / (heads * tiles**2)))
+    of_qkv = qkv.new_empty(tiles, *qkv.shape)
+    of_padding = log_sums.new_empty(shares * tiles**2, 2, heads, fixed["LANES"])
+    of_bias = log_sums.new_empty(shares, tiles, tiles, heads, tile, tile)
+    tensors = (*inputs, output, log_sums, grad.contiguous(), of_qkv, of_padding, of_bias)
+    sizes = (windows, qkv.shape[:3].numel(), *qkv.shape[1:3], *shift)
+    with torch.cuda.device_of(qkv):
+        backward[heads, tiles**2, shares](*tensors, *sizes, scale, **fixed)
+
+    of_keys_and_values = of_padding.sum(0)[..., : fixed["HEAD_WIDTH"]].flatten()  # [2C]
+    area = window[0] * window[1]
+    of_pairs = of_bias.sum(0).permute(0, 3, 1, 4, 2).reshape(tiles * tile, tiles * tile, heads)
+    of_table = log_sums.new_zeros(table.shape).index_put_(
+        (table_rows((window[0], window[1]), table.device),),
+        of_pairs[:area, :area].flatten(0, 1),
+        accumulate=True,
+    )
+    return (
+        of_qkv[0] if tiles == 1 else of_qkv.sum(0, dtype=qkv.dtype),
+        F.pad(of_keys_and_values, (qkv.shape[3] // 3, 0)).to(qkv_bias.dtype),
+        of_table.to(table.dtype),
+    )
+
+
+def _empty_outputs(
+    qkv: Tensor, qkv_bias: Tensor, table: Tensor, *others: Any
+) -> tuple[Tensor, Tensor]:
+    *grid, channels = qkv.shape
+    log_sums = qkv.new_empty(*grid, table.shape[1], dtype=torch.float32)
+    return qkv.new_empty(*grid, channels // 3), log_sums
+
+
+def _empty_gradients(grad: Tensor, *inputs: Any) -> tuple[Tensor, ...]:
+    return tuple(tensor.new_empty(tensor.shape) for tensor in inputs[:3])
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:3], *output)
+    ctx.settings = inputs[3:]
+
+
+def _backward(ctx: Any, grad: Tensor, unused: Tensor) -> tuple[Tensor | None, ...]:
+    return *_gradients(grad, *ctx.saved_tensors, *ctx.settings), None, None, None
+
+
+_attention.register_fake(_empty_outputs)
+_gradients.register_fake(_empty_gradients)
+_attention.register_autograd(_backward, setup_context=_remember)

@@ -1,0 +1,163 @@
+"""Each back end against the reference. Without a GPU, Triton's interpreter runs the kernels."""
+
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from swin_det.ops import backends, reference, sdpa, triton_attention
+from tests.helpers import (
+    DEVICE,
+    GRADIENT_TOLERANCE,
+    assert_all_close,
+    assert_close,
+    narrow_trunk,
+    outputs_and_gradients,
+    weighted_sum,
+)
+
+needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
+FAST = [
+    pytest.param(sdpa, id="sdpa"),
+    pytest.param(triton_attention, id="triton", marks=needs_triton),
+]
+
+
+def random_inputs(batch, size, window, heads, head_width):
+    channels, offsets = 3 * heads * head_width, (2 * window[0] - 1) * (2 * window[1] - 1)
+    shapes = [(batch, *size, channels), (channels,), (offsets, heads)]
+    return [torch.randn(shape, device=DEVICE, requires_grad=True) for shape in shapes]
+
+
+def run(backend, inputs, window, shifted, scale=0.3):
+    shift = (window[0] // 2, window[1] // 2) if shifted else (0, 0)
+    output = backend.window_attention(*inputs, window, shift, scale, 0.0)
+    given = [tensor for tensor in inputs if tensor is not None]
+    return output, torch.autograd.grad(weighted_sum([output]), given)
+
+
+@pytest.mark.parametrize("backend", FAST)
+@settings(max_examples=15)
+@given(
+    batch=st.integers(1, 2),
+    size=st.tuples(st.integers(1, 20), st.integers(1, 20)),
+    window=st.tuples(st.integers(3, 12), st.integers(2, 12)),
+    shifted=st.booleans(),
+    heads=st.integers(1, 3),
+    head_width=st.sampled_from([5, 16, 32]),
+)
+@example(batch=2, size=(15, 22), window=(7, 7), shifted=True, heads=3, head_width=32)
+@example(batch=1, size=(13, 25), window=(12, 12), shifted=True, heads=2, head_width=32)
+@example(batch=2, size=(1, 2), window=(2, 1), shifted=False, heads=1, head_width=64)
+def test_equals_the_reference(
+    backend, batch, size, window, shifted, heads, head_width, like_a_large_input
+):
+    inputs = random_inputs(batch, size, window, heads, head_width)
+    output, gradients = run(backend, inputs, window, shifted)
+    expected, expected_gradients = run(reference, inputs, window, shifted)
+    assert_close(output, expected)
+    assert_all_close(gradients, expected_gradients, GRADIENT_TOLERANCE)
+
+
+@pytest.mark.parametrize("backend", FAST)
+@pytest.mark.parametrize("case", ["no qkv bias", "strided", "logits past the mask", "one program"])
+def test_unusual_inputs(backend, case, monkeypatch):
+    qkv, qkv_bias, table = random_inputs(2, (9, 11), (4, 5), heads=2, head_width=8)
+    if case == "one program":  # which then loops over every window
+        monkeypatch.setattr(triton_attention, "_BACKWARD_PROGRAMS", 1)
+    inputs = [qkv.transpose(1, 2) if case == "strided" else qkv, qkv_bias, table]
+    inputs[1] = None if case == "no qkv bias" else qkv_bias
+    scale = 30.0 if case == "logits past the mask" else 0.3
+    actual, expected = (run(each, inputs, (4, 5), True, scale) for each in (backend, reference))
+    assert_close(actual[0], expected[0])
+    assert_all_close(actual[1], expected[1], GRADIENT_TOLERANCE)
+
+
+@pytest.fixture
+def interpreter_knows_bf16(monkeypatch):
+    """Triton's interpreter would multiply the bit patterns, and truncate where a GPU rounds."""
+    if DEVICE == "cuda" or not find_spec("triton"):
+        return
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    dot, cast = InterpreterBuilder.create_dot, InterpreterBuilder.cast_impl
+
+    def widening_dot(self, left, right, *others):
+        return dot(self, cast(self, left, tl.float32), cast(self, right, tl.float32), *others)
+
+    def rounding_cast(self, source, target):
+        if target.scalar != tl.bfloat16:
+            return cast(self, source, target)
+        bits = torch.tensor(source.data).bfloat16().view(torch.uint16)
+        return TensorHandle(bits.numpy(), tl.bfloat16)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", widening_dot)
+    monkeypatch.setattr(InterpreterBuilder, "cast_impl", rounding_cast)
+
+
+@pytest.mark.usefixtures("interpreter_knows_bf16")
+@pytest.mark.parametrize("backend", FAST)
+@pytest.mark.parametrize("window", [(7, 7), (12, 12)])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_16_bit_inputs_are_right_to_a_few_roundings(backend, window, dtype):
+    qkv, qkv_bias, table = random_inputs(1, (13, 16), window, heads=2, head_width=32)
+    narrow = [qkv.to(dtype), qkv_bias.to(dtype).float(), table]
+    output, gradients = run(backend, narrow, window, True, 32**-0.5)
+    expected = run(reference, [tensor.float() for tensor in narrow], window, True, 32**-0.5)
+    assert [tensor.dtype for tensor in (output, *gradients)] == [dtype] * 2 + [torch.float32] * 2
+    assert_all_close([output, *gradients], [expected[0], *expected[1]], 4 * torch.finfo(dtype).eps)
+
+
+@needs_triton
+def test_a_whole_trunk_on_triton():
+    images = torch.randn(2, 3, 33, 50, device=DEVICE)
+    results = []
+    for attention in ("triton", "reference"):
+        model = narrow_trunk(attention=attention, window_size=(7, 5), drop_path_rate=0.3)
+        torch.manual_seed(0)
+        results.append(outputs_and_gradients(model, images))
+    assert_all_close(results[0][0], results[1][0])
+    assert_all_close(results[0][1], results[1][1], GRADIENT_TOLERANCE)
+
+
+@needs_triton
+def test_kernels_compile_for_sm_80_and_sm_90():
+    compiling = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    subprocess.run([sys.executable, "-m", "tests.ops.compile_kernels"], env=compiling, check=True)
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [(dict(attn_drop_rate=0.1), "dropout"), (dict(window_size=(13, 13)), "13x13")],
+)
+def test_an_obstacle_raises_by_name_and_gives_way_under_auto(changes, reason, monkeypatch, caplog):
+    images = torch.randn(1, 3, 20, 20, device=DEVICE)
+    with pytest.raises(ValueError, match=f"attention='triton'.*{reason}"):
+        narrow_trunk(attention="triton", **changes)(images)
+
+    monkeypatch.setattr(backends, "AUTO_PREFERS", ("triton", "sdpa"))
+    outputs = []
+    for attention in ("auto", "sdpa"):
+        model = narrow_trunk(attention=attention, **changes)
+        torch.manual_seed(0)
+        outputs.append(model(images))
+    assert_all_close(*outputs)
+    (line,) = caplog.messages
+    assert reason in line
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+def test_attention_dropout_is_random_and_unbiased(mode):
+    qkv, *others = random_inputs(1, (3, 5), (4, 4), heads=1, head_width=8)
+    arguments = (*others, (4, 4), (0, 0), 0.1)
+    with mode():
+        dropped = sdpa.window_attention(qkv.expand(4000, -1, -1, -1), *arguments, 0.3)
+    assert not torch.equal(dropped[0], dropped[1])
+    assert_close(dropped.mean(0), reference.window_attention(qkv, *arguments, 0.0)[0], 0.03)
