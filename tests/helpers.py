@@ -6,8 +6,6 @@ from swin_det.models.spec import SwinSpec
 from swin_det.models.trunk import SwinTrunk
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-# cuDNN would otherwise round the patch embedding to ten bits.
-torch.backends.cudnn.allow_tf32 = False
 OUTPUT_TOLERANCE, GRADIENT_TOLERANCE = 1e-4, 1e-3
 NARROW = dict(embed_dims=8, depths=(2, 2, 2, 2), num_heads=(1, 2, 2, 4), drop_path_rate=0.0)
 

@@ -12,20 +12,31 @@ from swin_det.ops.lean_linear import norm_linear
 from swin_det.ops.windows import shortfall
 
 
+class PatchProjection(nn.Conv2d):
+    """A convolution whose stride is its size, computed as the matrix product that it is.
+
+    The result lies channels-last, and torch.compile can keep its backward free of the image size.
+    """
+
+    def forward(self, images: Tensor) -> Tensor:
+        side = self.stride[0]
+        cut = images.unflatten(3, (-1, side)).unflatten(2, (-1, side))  # [B, c, h, side, w, side]
+        patches = cut.permute(0, 2, 4, 1, 3, 5).flatten(3)
+        return F.linear(patches, self.weight.flatten(1), self.bias).permute(0, 3, 1, 2)
+
+
 class PatchEmbedding(nn.Module):
     def __init__(self, spec: SwinSpec) -> None:
         super().__init__()
         self.patch = spec.strides[0]
-        self.proj = nn.Conv2d(spec.in_channels, spec.embed_dims, self.patch, stride=self.patch)
+        self.proj = PatchProjection(spec.in_channels, spec.embed_dims, self.patch, self.patch)
         self.norm = spec.make_norm(spec.embed_dims) if spec.patch_norm else nn.Identity()
 
     def forward(self, images: Tensor) -> Tensor:
         """[B, channels, H, W] to [B, ⌈H/patch⌉, ⌈W/patch⌉, C]."""
         height, width = images.shape[2:]
         padded = _pad(images, (0, shortfall(width, self.patch), 0, shortfall(height, self.patch)))
-        # With a channels-last input, the convolution writes its output that way too.
-        padded = padded.contiguous(memory_format=torch.channels_last)
-        return self.norm(self.proj(padded).permute(0, 2, 3, 1).contiguous())
+        return self.norm(self.proj(padded).permute(0, 2, 3, 1))
 
 
 class PatchMerging(nn.Module):

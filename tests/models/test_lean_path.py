@@ -1,6 +1,7 @@
 """The fast path must be invisible, apart from its speed and memory."""
 
 import gc
+import shutil
 from itertools import product
 
 import pytest
@@ -129,11 +130,18 @@ def test_a_thousand_sizes_leave_a_bounded_cache(monkeypatch):
     assert 0 < sum(type(each) is Chunk for each in gc.get_objects()) <= 32 * 6
 
 
-@pytest.mark.parametrize("train", [True, False])
-def test_compiles_whole_and_once_for_all_sizes(train):
+@pytest.mark.parametrize(
+    ("train", "backend", "depths"),
+    [(True, "aot_eager", (2, 1)), (False, "aot_eager", (2, 1)), (True, "inductor", (1,))],
+)
+def test_compiles_whole_and_once_for_all_sizes(train, backend, depths):
+    if backend == "inductor" and not shutil.which("g++"):
+        pytest.skip("Inductor needs a C++ compiler")
     torch.compiler.reset()
-    model = narrow_trunk(depths=(2, 1), num_heads=(1, 2), out_indices=(0, 1)).train(train)
-    counter = CompileCounterWithBackend("aot_eager")
+    stages = tuple(range(len(depths)))
+    model = narrow_trunk(depths=depths, num_heads=(2,) * len(depths), out_indices=stages)
+    model.train(train)
+    counter = CompileCounterWithBackend(backend)
     compiled = torch.compile(model, backend=counter, fullgraph=True)
     for size in [(64, 96), (75, 53), (112, 56), (41, 130), (96, 64)]:
         images = torch.randn(2, 3, *size, device=DEVICE)

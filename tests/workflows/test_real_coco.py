@@ -10,6 +10,8 @@ from tests.helpers import NARROW
 NARROWED = {
     "model.backbone": NARROW | dict(init_cfg=None),
     "model.neck.in_channels": [8, 16, 32, 64],
+    "val_dataloader.dataset.indices": 12,
+    "test_dataloader.dataset.indices": 12,
     "model.test_cfg.rpn.max_per_img": 8,
     "model.test_cfg.rcnn": dict(score_thr=0.0, max_per_img=5),
     "model.train_cfg.rpn_proposal.max_per_img": 20,
@@ -28,5 +30,7 @@ def test_trains_and_is_scored(config, real_data, tmp_path):
     assert all(weight.isfinite().all() for weight in checkpoint["state_dict"].values())
     assert all(state["step"] == 2 for state in checkpoint["optimizer"]["state"].values())
 
-    for_testing = {key: value for key, value in NARROWED.items() if key.startswith("model.")}
+    for_testing = {
+        key: value for key, value in NARROWED.items() if key.startswith(("model", "test"))
+    }
     assert evaluate(config, tmp_path / "last.pth", cfg_options=for_testing, **options) == scores

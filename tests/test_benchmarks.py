@@ -1,0 +1,33 @@
+"""That the benchmark runs and reports fairly. Nothing here depends on a speed."""
+
+import sys
+
+import pytest
+import torch
+
+from benchmarks import peers, timing
+from benchmarks.__main__ import main
+
+
+@pytest.mark.parametrize("name", peers.installed())
+def test_peers_have_our_size(name):
+    shape = peers.Shape(8, (2, 2, 2, 2), (1, 2, 2, 4), window=4)
+    images = torch.zeros(1, 3, 128, 160)
+    sizes = [
+        [output.numel() for output in model(images)]
+        for model in (peers.BUILDERS[name](shape), peers.ours(shape))
+    ]
+    assert sizes[0] == sizes[1]
+
+
+def test_ratios_are_taken_within_a_round():
+    assert timing.speed_up([1, 2, 4], [3, 4, 4]) == "2.00x (1.00-3.00)"
+
+
+def test_prints_a_table(monkeypatch, capsys):
+    arguments = "tiny-infer-fp32 held-* --size 32 32 --rounds 1 --peers reference"
+    monkeypatch.setattr(sys, "argv", ["benchmarks", *arguments.split()])
+    main()
+    speed, memory = (line.split(" | ") for line in capsys.readouterr().out.splitlines()[-2:])
+    assert speed[0] == "| tiny-infer-fp32" and speed[2].endswith(")")
+    assert 0 < float(memory[2].removesuffix(" of it")) < 1
