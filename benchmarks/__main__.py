@@ -63,7 +63,7 @@ def main() -> None:
 
     on_cpu = setup.device == "cpu"
     where = f"{torch.get_num_threads()} CPU threads" if on_cpu else torch.cuda.get_device_name()
-    print(f"torch {torch.__version__} on {where}; batch {setup.batch} at {setup.size}")
+    print(f"torch {torch.__version__} on {where}; batch {setup.batch} at {tuple(setup.size)}")
     print(f"Speed-ups are the median (and range) of {setup.rounds} rounds.\n")
     columns = ["case", "ours", *setup.rivals, "of matmul rate"]
     print("|", " | ".join(columns), "|\n|" + "---|" * len(columns))

@@ -53,11 +53,11 @@ def at_one_size(
 
 
 def at_changing_sizes(setup: Setup, train: bool) -> dict[str, str]:
-    """No size repeats, so every cache misses."""
+    """Each round draws new sides, so caches miss. timm takes only multiples of the patch."""
 
     def run(model: nn.Module, number: int) -> None:
         draw = random.Random(number)
-        height, width = (draw.randint(side * 3 // 5, side) for side in setup.size)
+        height, width = (draw.randint(side * 3 // 5, side) // 4 * 4 for side in setup.size)
         step(model, setup.images((height, width)), train, torch.float32)
 
     return as_row(_compare(setup, peers.TINY, run))
