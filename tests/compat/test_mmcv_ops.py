@@ -2,7 +2,8 @@
 
 import subprocess
 import sys
-from math import ceil
+from itertools import product
+from math import ceil, exp, floor
 
 import pytest
 import torch
@@ -10,10 +11,11 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from swin_det.compat.mmcv_ops import MissingOpError
-from tests.helpers import DEVICE, assert_close, weighted_sum
+from swin_det.compat.mmcv_ops.common import MissingOpError
+from tests.helpers import DEVICE, assert_all_close, assert_close, weighted_sum
 
 from mmcv import ops
+from mmcv.ops.multi_scale_deform_attn import MultiScaleDeformableAttnFunction
 from mmdet.evaluation.functional import bbox_overlaps
 
 
@@ -57,6 +59,118 @@ def test_roi_align_averages_bilinear_samples(size, ratio):
     expected = torch.stack([sampled_and_averaged(features[i], b, size, ratio) for i, b in pairs])
     assert_close(actual, expected)
     assert_close(*(torch.autograd.grad(weighted_sum([x]), features)[0] for x in (actual, expected)))
+
+
+@given(
+    count=st.integers(0, 40),
+    method=st.sampled_from(["naive", "linear", "gaussian"]),
+    offset=st.integers(0, 1),
+)
+def test_soft_nms_lowers_the_scores_of_overlaps(count, method, offset):
+    boxes, scores = random_boxes(count, 20), torch.rand(count)
+    overlap = bbox_overlaps(boxes.numpy(), boxes.numpy(), use_legacy_coordinate=bool(offset))
+    factor = {
+        "naive": lambda iou: iou < 0.3,
+        "linear": lambda iou: 1 if iou < 0.3 else 1 - iou,
+        "gaussian": lambda iou: exp(-(iou**2) / 0.5),
+    }[method]
+    left, expected = dict(enumerate(scores.tolist())), {}
+    while left:
+        best = max(left, key=left.get)
+        expected[best] = left.pop(best)
+        left = {index: score * factor(overlap[best, index]) for index, score in left.items()}
+        left = {index: score for index, score in left.items() if score >= 0.05}
+    found, kept = ops.soft_nms(boxes.to(DEVICE), scores.to(DEVICE), 0.3, 0.5, 0.05, method, offset)
+    assert kept.tolist() == list(expected)
+    assert found[:, 4].tolist() == pytest.approx(list(expected.values()), rel=1e-4)
+    assert torch.equal(found[:, :4].cpu(), boxes[kept.cpu()])
+
+
+def assert_same_with_gradients(op, definition, inputs):
+    inputs = [tensor.requires_grad_() for tensor in inputs]
+    outputs = op(*(tensor.to(DEVICE) for tensor in inputs)), definition(*inputs)
+    assert_close(*outputs)
+    assert_all_close(*(torch.autograd.grad(weighted_sum([out]), inputs) for out in outputs))
+
+
+@given(gamma=st.floats(1, 3), alpha=st.floats(0.125, 0.875), weighted=st.booleans())
+def test_focal_loss(gamma, alpha, weighted):
+    labels, weight = torch.tensor([0, 2, 3, 1, 3]), torch.tensor([0.5, 2, 3])  # 3 is background
+
+    def definition(logits):
+        p, is_label = logits.sigmoid(), F.one_hot(labels)[:, :3].bool()
+        as_label = -alpha * (1 - p) ** gamma * p.log()
+        loss = torch.where(is_label, as_label, (alpha - 1) * p**gamma * (1 - p).log())
+        return loss * torch.tensor([0.5, 3, 1, 2, 1])[:, None] if weighted else loss
+
+    arguments = (labels.to(DEVICE), gamma, alpha, weight.to(DEVICE) if weighted else None, "none")
+    op = lambda logits: ops.sigmoid_focal_loss(logits, *arguments)  # noqa: E731
+    assert_same_with_gradients(op, definition, [2 * torch.randn(5, 3)])
+
+
+def bilinear(image, y, x):
+    """[C, H, W] at one place, with zeros outside."""
+    corners = product((floor(y.item()) + n for n in (0, 1)), [floor(x.item()) + n for n in (0, 1)])
+    return sum(
+        (
+            image[:, row, column] * (1 - abs(y - row)) * (1 - abs(x - column))
+            for row, column in corners
+            if 0 <= row < image.shape[1] and 0 <= column < image.shape[2]
+        ),
+        start=torch.zeros(len(image)),
+    )
+
+
+@pytest.mark.parametrize("modulated", [False, True])
+def test_deformable_convolution(modulated):
+    stride, padding, dilation, kernel, size = (2, 1), (1, 0), (1, 2), (3, 2), (3, 4)
+    inputs = [torch.randn(2, 4, 5, 6), torch.randn(2, 2 * 6 * 2, *size), torch.randn(6, 2, *kernel)]
+    inputs += [torch.rand(2, 2 * 6, *size), torch.randn(6)] if modulated else []
+
+    def op(maps, offsets, weight, mask=None, bias=None):
+        geometry = (stride, padding, dilation, 2, 2)
+        if modulated:
+            return ops.modulated_deform_conv2d(maps, offsets, mask, weight, bias, *geometry)
+        return ops.deform_conv2d(maps, offsets, weight, *geometry)
+
+    def definition(maps, offsets, weight, mask=None, bias=None):
+        output = torch.zeros(2, 6, *size)
+        for image, group, y, x, i, j in product(*map(range, (2, 2, *size, *kernel))):
+            tap = group * 6 + i * kernel[1] + j
+            dy, dx = offsets[image, 2 * tap : 2 * tap + 2, y, x]
+            row = y * stride[0] - padding[0] + i * dilation[0] + dy
+            column = x * stride[1] - padding[1] + j * dilation[1] + dx
+            sample = bilinear(maps[image].chunk(2)[group], row, column)
+            sample = sample * mask[image, tap, y, x] if modulated else sample
+            output[image, 3 * group : 3 * group + 3, y, x] += (
+                weight.chunk(2)[group][..., i, j] @ sample
+            )
+        return output + bias[:, None, None] if modulated else output
+
+    assert_same_with_gradients(op, definition, inputs)
+
+
+def test_deformable_attention():
+    shapes, starts = torch.tensor([[4, 5], [2, 3]]), torch.tensor([0, 20])
+    grid = (2, 3, 2, 2, 2)  # images, queries, heads, levels, points
+    inputs = [torch.randn(2, 26, 2, 4), torch.rand(*grid, 2) * 1.2 - 0.1, torch.rand(grid)]
+
+    def op(value, places, weights):
+        levels = (shapes.to(DEVICE), starts.to(DEVICE))
+        return MultiScaleDeformableAttnFunction.apply(value, *levels, places, weights, 64)
+
+    def definition(value, places, weights):
+        output = torch.zeros(2, 3, 2, 4)
+        for index in product(*map(range, grid)):
+            image, query, head, level, _ = index
+            height, width = shapes[level].tolist()
+            pixels = value[image, starts[level] :, head][: height * width]
+            x, y = places[index] * torch.tensor([width, height]) - 0.5
+            sample = bilinear(pixels.t().unflatten(1, (height, width)), y, x)
+            output[image, query, head] += weights[index] * sample
+        return output.flatten(2)
+
+    assert_same_with_gradients(op, definition, inputs)
 
 
 def test_an_op_that_we_lack_is_named():

@@ -1,0 +1,52 @@
+"""Supply `mmcv._ext`, the compiled part of mmcv, from torchvision and torch.
+
+Needed with mmcv-lite 2.1, where mmdet 3.3 cannot import its models without it. The functions
+take the arguments that mmcv's Python wrappers pass, and fill the tensors that those allocate.
+"""
+
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec, module_from_spec
+from typing import Any, NoReturn
+
+from swin_det.compat.mmcv_ops import deform_attention, deform_conv, focal_loss, nms, roi_align
+from swin_det.compat.mmcv_ops.common import MissingOpError
+
+_EXTENSION = "mmcv._ext"
+_SUPPLIED: tuple[Callable[..., Any], ...] = (
+    nms.nms,
+    nms.softnms,
+    roi_align.roi_align_forward,
+    roi_align.roi_align_backward,
+    focal_loss.sigmoid_focal_loss_forward,
+    focal_loss.sigmoid_focal_loss_backward,
+    deform_conv.deform_conv_forward,
+    deform_conv.deform_conv_backward_input,
+    deform_conv.deform_conv_backward_parameters,
+    deform_conv.modulated_deform_conv_forward,
+    deform_conv.modulated_deform_conv_backward,
+    deform_attention.ms_deform_attn_forward,
+    deform_attention.ms_deform_attn_backward,
+)
+
+
+def supply_if_missing() -> None:
+    """Does nothing beside a compiled mmcv."""
+    if _EXTENSION in sys.modules or find_spec(_EXTENSION) is not None:
+        return
+    # With no loader in the spec, mmengine rightly goes on reporting that mmcv is not compiled.
+    module = module_from_spec(ModuleSpec(_EXTENSION, loader=None))
+    vars(module).update({op.__name__: op for op in _SUPPLIED}, __getattr__=_missing_op)
+    sys.modules[_EXTENSION] = module
+
+
+def _missing_op(name: str) -> Callable[..., NoReturn]:
+    """mmcv looks up every op on import, so one that we lack may fail only when it is called."""
+    if name.startswith("__"):
+        raise AttributeError(name)
+
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise MissingOpError(name)
+
+    return refuse

@@ -1,0 +1,30 @@
+"""What the supplied ops share."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+
+class MissingOpError(NotImplementedError):
+    def __init__(self, name: str) -> None:
+        super().__init__(
+            f"The mmcv op {name} needs a compiled mmcv; docs/install.md lists those that swin_det "
+            "supplies. Use a model without this op, or replace mmcv-lite with a compiled mmcv 2.1."
+        )
+
+
+def at_least_fp32(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def fill_gradients(
+    function: Callable[..., Tensor], inputs: Sequence[Tensor], grad: Tensor, into: Sequence[Tensor]
+) -> None:
+    """Serve an op's backward by running its forward again, under autograd."""
+    leaves = [at_least_fp32(tensor).detach().requires_grad_() for tensor in inputs]
+    with torch.enable_grad():
+        output = function(*leaves)
+    gradients = torch.autograd.grad(output, leaves, grad.to(output.dtype))
+    for target, gradient in zip(into, gradients, strict=True):
+        target.copy_(gradient)

@@ -1,0 +1,112 @@
+"""Deformable convolutions, plain and modulated. Unnamed arguments are mmcv's scratch space."""
+
+from collections.abc import Mapping
+
+import torch
+import torchvision
+from torch import Tensor
+
+from swin_det.compat.mmcv_ops.common import at_least_fp32
+
+# Stride, padding and dilation, each as height then width, under mmcv's two sets of names
+_PLAIN = ("dH", "dW", "padH", "padW", "dilationH", "dilationW")
+_MODULATED = ("stride_h", "stride_w", "pad_h", "pad_w", "dilation_h", "dilation_w")
+
+
+def _convolve(
+    maps: Tensor,  # [B, C, H, W]
+    offsets: Tensor,  # [B, groups·kh·kw·2, h, w], y before x
+    weight: Tensor,
+    bias: Tensor | None,
+    mask: Tensor | None,
+    options: Mapping[str, int],
+) -> Tensor:
+    geometry = [options[name] for name in (_PLAIN if mask is None else _MODULATED)]
+    tensors = [None if t is None else at_least_fp32(t) for t in (maps, offsets, weight, bias, mask)]
+    pairs = (geometry[0:2], geometry[2:4], geometry[4:6])
+    return torchvision.ops.deform_conv2d(*tensors[:4], *pairs, mask=tensors[4])
+
+
+def _gradients(
+    grad: Tensor,
+    maps: Tensor,
+    offsets: Tensor,
+    weight: Tensor,
+    mask: Tensor | None,
+    options: Mapping[str, int],
+) -> tuple[Tensor, ...]:
+    """Of the maps, the weight, the offsets, the mask and the bias."""
+    geometry = [options[name] for name in (_PLAIN if mask is None else _MODULATED)]
+    unused_mask, bias = maps.new_zeros(len(maps), 1), weight.new_zeros(len(weight))
+    tensors = (grad, maps, weight, offsets, unused_mask if mask is None else mask, bias)
+    groups = (options["group"], options["deformable_group"])
+    # torchvision has no public name for its backward kernel.
+    backward = torch.ops.torchvision._deform_conv2d_backward
+    return backward(*map(at_least_fp32, tensors), *geometry, *groups, mask is not None)
+
+
+def deform_conv_forward(
+    maps: Tensor, weight: Tensor, offsets: Tensor, output: Tensor, *_: Tensor, **options: int
+) -> None:
+    output.copy_(_convolve(maps, offsets, weight, None, None, options))
+
+
+def deform_conv_backward_input(
+    maps: Tensor,
+    offsets: Tensor,
+    grad: Tensor,
+    grad_maps: Tensor,
+    grad_offsets: Tensor,
+    weight: Tensor,
+    _: Tensor,
+    **options: int,
+) -> None:
+    gradients = _gradients(grad, maps, offsets, weight, None, options)
+    grad_maps.copy_(gradients[0])
+    grad_offsets.copy_(gradients[2])
+
+
+def deform_conv_backward_parameters(
+    maps: Tensor, offsets: Tensor, grad: Tensor, grad_weight: Tensor, *_: Tensor, **options: int
+) -> None:
+    # A weight's gradient does not depend on its value, so any tensor of its shape will do.
+    grad_weight.copy_(_gradients(grad, maps, offsets, grad_weight, None, options)[1])
+
+
+def modulated_deform_conv_forward(
+    maps: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    _: Tensor,
+    offsets: Tensor,
+    mask: Tensor,
+    output: Tensor,
+    __: Tensor,
+    **options: int,
+) -> None:
+    used_bias = bias if options["with_bias"] else None
+    output.copy_(_convolve(maps, offsets, weight, used_bias, mask, options))
+
+
+def modulated_deform_conv_backward(
+    maps: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    _: Tensor,
+    offsets: Tensor,
+    mask: Tensor,
+    __: Tensor,
+    grad_maps: Tensor,
+    grad_weight: Tensor,
+    grad_bias: Tensor,
+    grad_offsets: Tensor,
+    grad_mask: Tensor,
+    grad: Tensor,
+    **options: int,
+) -> None:
+    *gradients, of_bias = _gradients(grad, maps, offsets, weight, mask, options)
+    targets = (grad_maps, grad_weight, grad_offsets, grad_mask)
+    for target, gradient in zip(targets, gradients, strict=True):
+        target.copy_(gradient)
+    if options["with_bias"]:
+        grad_bias.copy_(of_bias)
