@@ -6,10 +6,13 @@ so import it before `mmdet.models` or `mmdet.apis`.
 
 from importlib.util import find_spec
 
+from swin_det.models.sine import SinePositionEmbedding
+
 __version__ = "0.1.0"
+__all__ = ["SinePositionEmbedding"]
 
 # `ops` and `models` stay importable on a machine that has torch alone.
 if find_spec("mmdet") is not None:
-    from swin_det.plugin import SwinBackbone
+    from swin_det.plugin import SwinBackbone, SwinClassifier
 
-    __all__ = ["SwinBackbone"]
+    __all__ += ["SwinBackbone", "SwinClassifier"]

@@ -11,20 +11,26 @@ from swin_det.models.spec import SwinSpec
 from swin_det.ops import backends, lean_linear, sdpa
 from swin_det.ops.chunk_attention import attend
 from swin_det.ops.chunking import map_chunks
-from swin_det.ops.windows import Chunk, relative_position_bias, window_chunks
+from swin_det.ops.windows import Chunk, Pair, relative_position_bias, window_chunks
 
 
 class WindowAttention(nn.Module):
     def __init__(self, spec: SwinSpec, width: int, heads: int, shifted: bool) -> None:
         super().__init__()
         rows, columns = self.window = spec.window_size
-        self.shift = (rows // 2, columns // 2) if shifted else (0, 0)
+        self.shift = (rows // 2, columns // 2) if shifted and spec.shift_windows else (0, 0)
+        self.shifts_small_maps = True  # as detectors do, and classifiers do not
         self.attn_drop_rate = spec.attn_drop_rate
         self.attention = spec.attention
         self.head_width = width // heads
         self.scale = spec.qk_scale or self.head_width**-0.5
         offsets = (2 * rows - 1) * (2 * columns - 1)
-        self.relative_position_bias_table = nn.Parameter(torch.zeros(offsets, heads))
+        self.relative_position_bias_table: Tensor
+        table = torch.zeros(offsets, heads)
+        if spec.relative_bias:
+            self.relative_position_bias_table = nn.Parameter(table)
+        else:
+            self.register_buffer("relative_position_bias_table", table, persistent=False)
         self.qkv = nn.Linear(width, 3 * width, bias=spec.qkv_bias)
         self.proj = nn.Linear(width, width)
         self.drop = nn.Dropout(spec.drop_rate)
@@ -33,6 +39,12 @@ class WindowAttention(nn.Module):
     def dropout(self) -> float:
         return self.attn_drop_rate if self.training else 0.0
 
+    def shift_for(self, maps: Tensor) -> Pair:
+        if self.shifts_small_maps:
+            return self.shift
+        is_small = maps.shape[1] <= self.window[0] or maps.shape[2] <= self.window[1]
+        return (0, 0) if is_small else self.shift
+
     def backend_for(self, maps: Tensor) -> ModuleType:
         return backends.choose(self.attention, maps, self.window, self.head_width, self.dropout)
 
@@ -40,7 +52,7 @@ class WindowAttention(nn.Module):
         """[B, H, W, 3C] to [B, H, W, C]."""
         table = self.relative_position_bias_table
         return self.backend_for(qkv).window_attention(
-            qkv, self.qkv.bias, table, self.window, self.shift, self.scale, self.dropout
+            qkv, self.qkv.bias, table, self.window, self.shift_for(qkv), self.scale, self.dropout
         )
 
     def forward(self, maps: Tensor) -> Tensor:
@@ -119,7 +131,7 @@ class SwinBlock(nn.Module):
                 None if weights is None else weights[:, chunk.tokens // area],
             )
 
-        return map_chunks(on_chunk, maps, window_chunks(maps, attn.window, attn.shift))
+        return map_chunks(on_chunk, maps, window_chunks(maps, attn.window, attn.shift_for(maps)))
 
     def _on_tokens(
         self, tokens: Tensor, attention: Callable[[Tensor], Tensor], weights: Tensor | None

@@ -22,7 +22,7 @@ SIZES: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True)
 class SwinSpec:
-    """Field names and meanings are those of mmdet's `SwinTransformer` arguments."""
+    """The fields mean what `SwinBackbone`'s arguments of the same names do."""
 
     embed_dims: int
     depths: tuple[int, ...]
@@ -38,11 +38,13 @@ class SwinSpec:
     drop_rate: float = 0.0
     attn_drop_rate: float = 0.0
     drop_path_rate: float = 0.1
-    use_abs_pos_embed: bool = False
+    position_embedding: str = "none"
     pretrain_img_size: Pair = (224, 224)
     with_cp: bool = False
     frozen_stages: int = -1
     attention: str = "auto"
+    shift_windows: bool = True
+    relative_bias: bool = True
     make_norm: Callable[[int], nn.LayerNorm] = nn.LayerNorm
     make_activation: Callable[[], nn.Module] = nn.GELU
 
@@ -55,6 +57,11 @@ class SwinSpec:
         self._check_stages()
         choices = f"must be one of {', '.join(backends.NAMES)}"
         self._require("attention", self.attention in backends.NAMES, choices)
+        kind = self.position_embedding
+        holds = kind in ("none", "learned", "sine")
+        self._require("position_embedding", holds, "must be 'none', 'learned' or 'sine'")
+        holds = kind != "sine" or self.embed_dims % 2 == 0
+        self._require("embed_dims", holds, "must be even for a sine embedding")
 
     def _require(self, name: str, holds: bool, rule: str) -> None:
         if not holds:
@@ -72,13 +79,15 @@ class SwinSpec:
         for name in ("drop_rate", "attn_drop_rate", "drop_path_rate"):
             rate = getattr(self, name)
             self._require(name, _is_number(rate) and 0 <= rate < 1, "must be from 0 to under 1")
-        for name in ("qkv_bias", "patch_norm", "use_abs_pos_embed", "with_cp"):
+        for name in ("qkv_bias", "patch_norm", "with_cp", "shift_windows", "relative_bias"):
             self._require(name, getattr(self, name) in (True, False), "must be True or False")
         holds = _is_number(self.mlp_ratio) and self.mlp_ratio * self.embed_dims >= 1
         self._require("mlp_ratio", holds, "must be a positive number")
         holds = self.qk_scale is None or _is_number(self.qk_scale)
         self._require("qk_scale", holds, "must be a number or None")
-        holds = not self.use_abs_pos_embed or min(self.pretrain_img_size) >= self.strides[0]
+        holds = (
+            self.position_embedding != "learned" or min(self.pretrain_img_size) >= self.strides[0]
+        )
         self._require("pretrain_img_size", holds, "must hold at least one patch")
 
     def _check_stages(self) -> None:

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from swin_det.errors import InputError
 from swin_det.models.block import SwinBlock, WindowAttention
 from swin_det.models.patches import PatchEmbedding, PatchMerging
+from swin_det.models.sine import SinePositionEmbedding
 from swin_det.models.spec import SwinSpec
 
 _INIT_STD = 0.02
@@ -43,7 +44,9 @@ class SwinTrunk(nn.Module):
         nn.Module.__init__(self)
         self.spec = spec
         self.patch_embed = PatchEmbedding(spec)
-        if spec.use_abs_pos_embed:
+        if spec.position_embedding == "sine":
+            self.sine_pos_embed = SinePositionEmbedding(spec.embed_dims // 2)
+        elif spec.position_embedding == "learned":
             rows, columns = (side // spec.strides[0] for side in spec.pretrain_img_size)
             self.absolute_pos_embed = nn.Parameter(torch.zeros(1, spec.embed_dims, rows, columns))
         self.drop_after_pos = nn.Dropout(spec.drop_rate)
@@ -60,28 +63,36 @@ class SwinTrunk(nn.Module):
         self._draw_initial_weights()
         for module in self._frozen_modules():
             module.requires_grad_(False).eval()
-        if spec.use_abs_pos_embed and spec.frozen_stages >= 0:
+        if spec.position_embedding == "learned" and spec.frozen_stages >= 0:
             self.absolute_pos_embed.requires_grad_(False)
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         """[B, channels, H, W] to a [B, C, h, w] map for each of `out_indices`, finest first."""
-        self._check_input(images)
-        maps = self.patch_embed(images)  # [B, h, w, C] from here on
-        if self.spec.use_abs_pos_embed:
-            positions = F.interpolate(self.absolute_pos_embed, maps.shape[1:3], mode="bicubic")
-            maps = maps + positions.permute(0, 2, 3, 1)
-        maps = self.drop_after_pos(maps)
-
         outputs = []
-        for index, stage in enumerate(self.stages):
-            maps = stage(maps)
+        for index, maps in enumerate(self._stage_outputs(images, max(self.spec.out_indices))):
             if index in self.spec.out_indices:
                 norm = getattr(self, f"norm{index}")
                 outputs.append(norm(maps).permute(0, 3, 1, 2).contiguous())
-            if len(outputs) == len(self.spec.out_indices):
-                break
-            maps = stage.get_submodule("downsample")(maps)
         return tuple(outputs)
+
+    def _stage_outputs(self, images: Tensor, last: int) -> Iterator[Tensor]:
+        """[B, h, w, C] from each stage up to `last`, before its merge."""
+        self._check_input(images)
+        maps = self.drop_after_pos(self._add_positions(self.patch_embed(images)))
+        for index in range(last + 1):
+            maps = self.stages[index](maps)
+            yield maps
+            if index < last:
+                maps = self.stages[index].get_submodule("downsample")(maps)
+
+    def _add_positions(self, maps: Tensor) -> Tensor:
+        if self.spec.position_embedding == "none":
+            return maps
+        if self.spec.position_embedding == "sine":
+            positions = self.sine_pos_embed(maps[:1].permute(0, 3, 1, 2))
+        else:
+            positions = F.interpolate(self.absolute_pos_embed, maps.shape[1:3], mode="bicubic")
+        return maps + positions.permute(0, 2, 3, 1).to(maps.dtype)
 
     def train(self, mode: bool = True) -> "SwinTrunk":
         super().train(mode)
@@ -94,15 +105,15 @@ class SwinTrunk(nn.Module):
             yield from (self.patch_embed, self.drop_after_pos)
         for index in range(self.spec.frozen_stages):
             yield self.stages[index]
-            if index in self.spec.out_indices:
+            if hasattr(self, f"norm{index}"):
                 yield getattr(self, f"norm{index}")
 
     def _draw_initial_weights(self) -> None:
         # The official truncation is at ±2, a hundred deviations out: a plain normal.
-        if self.spec.use_abs_pos_embed:
+        if self.spec.position_embedding == "learned":
             nn.init.normal_(self.absolute_pos_embed, std=_INIT_STD)
         for module in self.modules():
-            if isinstance(module, WindowAttention):
+            if isinstance(module, WindowAttention) and self.spec.relative_bias:
                 nn.init.normal_(module.relative_position_bias_table, std=_INIT_STD)
             elif isinstance(module, nn.Linear):
                 nn.init.normal_(module.weight, std=_INIT_STD)

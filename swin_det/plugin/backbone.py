@@ -1,28 +1,35 @@
 """The Swin trunk under mmdet's argument names, with pretrained weights."""
 
-import re
+import warnings
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from functools import partial
 from os import PathLike
 from typing import Any
 
+import torch
 from mmengine.logging import print_log
 from mmengine.model import BaseModule
 from torch import Tensor, nn
 
-from swin_det.errors import InputError, some_of
+from swin_det.errors import InputError
 from swin_det.models.spec import SIZES, SwinSpec
 from swin_det.models.trunk import SwinTrunk
-from swin_det.weights.layouts import Weights, backbone_prefix, to_own_layout, under_prefix
-from swin_det.weights.matching import describe_mismatch
-from swin_det.weights.sources import read_checkpoint
+from swin_det.weights.fitting import OUTPUT_NORM, fit_pretrained
+from swin_det.weights.layouts import (
+    CLASSIFIER_LAYERS,
+    Found,
+    find_swin,
+    split_at,
+    swin_prefixes,
+    under_prefix,
+    with_prefix,
+)
+from swin_det.weights.reading import read_checkpoint
+from swin_det.weights.resizing import resize_to_fit
 
 from mmcv.cnn import build_activation_layer, build_norm_layer
 from mmdet.registry import MODELS
-
-_OUTPUT_NORM = re.compile(r"norm\d+\.")
-_POSITIONS = "absolute_pos_embed"
 
 
 @MODELS.register_module()
@@ -31,8 +38,8 @@ class SwinBackbone(SwinTrunk, BaseModule):
 
     It takes every argument of mmdet's `SwinTransformer`, in the same order and with the same
     meanings. `arch` (tiny, small, base, large) fills in whichever of `embed_dims`, `depths` and
-    `num_heads` are not given, and `attention` names the back end. `convert_weights` has no
-    effect, because a file's layout is recognised. docs/backbone.md describes each argument.
+    `num_heads` are not given. The last four arguments are the official code's names for four of
+    mmdet's. docs/backbone.md describes each one.
     """
 
     init_cfg: dict[str, Any] | None
@@ -67,7 +74,18 @@ class SwinBackbone(SwinTrunk, BaseModule):
         *,
         arch: str = "tiny",
         attention: str = "auto",
+        position_embedding: str | None = None,
+        shift_windows: bool = True,
+        relative_bias: bool = True,
+        in_chans: int | None = None,
+        embed_dim: int | None = None,
+        ape: bool | None = None,
+        use_checkpoint: bool | None = None,
     ) -> None:
+        in_channels = _either(3, in_channels=in_channels, in_chans=in_chans)
+        embed_dims = _either(None, embed_dims=embed_dims, embed_dim=embed_dim)
+        with_cp = _either(False, with_cp=with_cp, use_checkpoint=use_checkpoint)
+        use_abs_pos_embed = _either(False, use_abs_pos_embed=use_abs_pos_embed, ape=ape)
         if not isinstance(arch, str) or arch not in SIZES:
             raise InputError(f"arch={arch!r}: must be one of {', '.join(SIZES)}.")
         size = SIZES[arch]
@@ -93,11 +111,13 @@ class SwinBackbone(SwinTrunk, BaseModule):
             drop_rate=drop_rate,
             attn_drop_rate=attn_drop_rate,
             drop_path_rate=drop_path_rate,
-            use_abs_pos_embed=use_abs_pos_embed,
+            position_embedding=_position_kind(position_embedding, use_abs_pos_embed),
             pretrain_img_size=_as_pair(pretrain_img_size),
             with_cp=with_cp,
             frozen_stages=frozen_stages,
             attention=attention,
+            shift_windows=shift_windows,
+            relative_bias=relative_bias,
             make_norm=partial(_build_norm, norm_cfg or dict(type="LN")),
             make_activation=partial(_build_activation, act_cfg or dict(type="GELU")),
         )
@@ -105,6 +125,13 @@ class SwinBackbone(SwinTrunk, BaseModule):
         SwinTrunk.__init__(self, spec)
         self.out_indices = spec.out_indices
         self.num_features = spec.widths
+        self._awaits_weights = self.init_cfg is not None
+
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        if self._awaits_weights and not torch.compiler.is_compiling():
+            message = "SwinBackbone's weights are random until init_weights() loads its init_cfg."
+            warnings.warn(message, stacklevel=2)
+        return super().forward(images)
 
     def init_weights(self) -> None:
         """Load the weights that `init_cfg` names, whole or not at all."""
@@ -113,57 +140,65 @@ class SwinBackbone(SwinTrunk, BaseModule):
         if self.init_cfg is None:
             print_log("SwinBackbone has no init_cfg, so it starts from random weights.", "current")
         else:
-            self._load_pretrained(self.init_cfg["checkpoint"], self.init_cfg.get("prefix"))
+            source, prefix = self.init_cfg["checkpoint"], self.init_cfg.get("prefix")
+            prefix = f"{prefix.rstrip('.')}." if prefix else None
+            self.start_from(
+                find_swin(read_checkpoint(source)["state_dict"], source, prefix), source
+            )
         self.is_init = True
 
-    def _load_pretrained(self, source: str, prefix: str | None) -> None:
-        weights = read_checkpoint(source)["state_dict"]
-        try:
-            prefix = f"{prefix.rstrip('.')}." if prefix else backbone_prefix(weights)
-        except InputError as error:
-            raise InputError(f"Cannot load {source}: {error}") from None
-        given, wanted = self._adapted(under_prefix(weights, prefix)), self.state_dict()
-
-        # Classifiers have no output norms, and detectors differ in which ones they keep.
-        optional = {
-            name
-            for name in wanted.keys() ^ given.keys()
-            if _OUTPUT_NORM.match(name) or (name == _POSITIONS and name in wanted)
-        }
-        fresh = [name for name in wanted if name in optional]
-        given = {name: value for name, value in given.items() if name not in optional}
-        wanted = {name: value for name, value in wanted.items() if name not in optional}
-        if mismatch := describe_mismatch(wanted, given):
-            raise InputError(
-                f"{source} does not fit this SwinBackbone; {mismatch}. Give weights of the same "
-                "width, depths, window and input channels, or change those arguments."
-            )
-        self.load_state_dict(given, strict=False)
-        layers = some_of(dict.fromkeys(name.split(".")[0] for name in fresh)) or "nothing"
-        print_log(f"Loaded {len(given)} tensors from {source}; left fresh: {layers}.", "current")
+    def start_from(self, found: Found, source: object) -> None:
+        """Load pretrained weights, which may lack or add the layers that differ between uses."""
+        fit = fit_pretrained(found.swin, self.state_dict(), self.spec.window_size, source)
+        self.load_state_dict(fit.weights, strict=False)
+        loaded = f"Loaded {len(fit.weights)} tensors from {source} ({found.layout} layout)"
+        print_log(f"{loaded}{fit.report}.", "current")
 
     def convert_in_place(self, state_dict: dict[str, Tensor], prefix: str) -> None:
-        """Rewrite the entries under `prefix` into this module's layout."""
-        given = under_prefix(state_dict, prefix)
+        """Rewrite the entries under `prefix` into this module's layout and sizes."""
+        given, own = under_prefix(state_dict, prefix), self.state_dict()
+        found = find_swin(given, "The state dict") if swin_prefixes(given) else split_at(given, "")
+        weights, resized = resize_to_fit(found.swin, own, self.spec.window_size)
+        notes = [f"resized {', '.join(resized)}"] if resized else []
+        if "norm.weight" in weights and "norm.weight" not in own:  # a classifier's
+            weights = {k: v for k, v in weights.items() if not k.startswith(CLASSIFIER_LAYERS)}
+            if fresh := {k: v for k, v in own.items() if OUTPUT_NORM.match(k) and k not in weights}:
+                weights |= fresh
+                notes.append("left the output norms as they were, since a classifier has none")
+        if notes:
+            print_log(f"SwinBackbone {' and '.join(notes)}.", "current")
         for name in given:
             del state_dict[prefix + name]
-        state_dict.update({prefix + name: value for name, value in self._adapted(given).items()})
-
-    def _adapted(self, weights: Weights) -> Weights:
-        weights = to_own_layout(weights)
-        if self.spec.use_abs_pos_embed and _POSITIONS in weights:
-            _, channels, rows, columns = self.absolute_pos_embed.shape
-            # mmdet keeps a flat list of positions, whose grid only the model knows.
-            if weights[_POSITIONS].shape == (1, rows * columns, channels):
-                weights[_POSITIONS] = weights[_POSITIONS].mT.unflatten(2, (rows, columns))
-        return weights
+        # Beside a nested Swin lies the rest of its detector. The loader reports other strays.
+        state_dict.update(with_prefix(weights if found.prefix else weights | found.others, prefix))
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
         # The one method that both torch's and mmengine's loaders call, on their own copy.
         self.convert_in_place(state_dict, prefix)
+        self._awaits_weights &= f"{prefix}patch_embed.proj.weight" not in state_dict
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def _either(default: Any, **spellings: Any) -> Any:
+    """One setting, under mmdet's name and under the official one."""
+    (name, value), (alias, alias_value) = spellings.items()
+    if alias_value is None:
+        return value
+    if value not in (default, alias_value):
+        raise InputError(f"{name}={value!r} and {alias}={alias_value!r} are one setting; keep one.")
+    return alias_value
+
+
+def _position_kind(kind: str | None, use_abs_pos_embed: Any) -> str:
+    if use_abs_pos_embed not in (True, False):
+        raise InputError(f"use_abs_pos_embed={use_abs_pos_embed!r}: must be True or False.")
+    if use_abs_pos_embed and kind not in (None, "learned"):
+        raise InputError(
+            f"use_abs_pos_embed=True asks for 'learned', not position_embedding={kind!r}."
+        )
+    return "learned" if use_abs_pos_embed else kind or "none"
 
 
 def _as_tuple(values: Any) -> tuple[Any, ...]:
@@ -197,7 +232,7 @@ def _pretrained_cfg(init_cfg: Any, pretrained: Any) -> dict[str, Any] | None:
         if init_cfg:
             raise InputError("pretrained and init_cfg are both set; keep one.")
         if not isinstance(pretrained, str | PathLike):
-            raise InputError(f"pretrained={pretrained!r}: must be a path or hf://owner/name.")
+            raise InputError(f"pretrained={pretrained!r}: must be a path, URL or hf://owner/name.")
         return dict(type="Pretrained", checkpoint=str(pretrained))
     if not init_cfg:
         return None

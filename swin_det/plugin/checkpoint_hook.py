@@ -13,7 +13,7 @@ from mmengine.runner import Runner
 
 from swin_det.errors import InputError
 from swin_det.weights.checkpoint import plain, replacing, write_checkpoint
-from swin_det.weights.sources import read_checkpoint
+from swin_det.weights.reading import read_checkpoint
 
 from mmdet.registry import HOOKS
 

@@ -10,11 +10,12 @@ from mmengine.runner import Runner
 from torch import nn
 
 from swin_det.compat import mmengine_cpu_processes
-from swin_det.errors import InputError
+from swin_det.errors import InputError, some_of
 from swin_det.plugin.backbone import SwinBackbone
-from swin_det.weights.layouts import under_prefix
+from swin_det.plugin.classes import class_weight_names
+from swin_det.weights.layouts import Weights, find_swin, under_prefix
 from swin_det.weights.matching import describe_mismatch
-from swin_det.weights.sources import read_checkpoint
+from swin_det.weights.reading import class_names, read_checkpoint
 
 # How mmengine's long records begin. They go to the log file alone.
 _FILE_ONLY = (
@@ -55,30 +56,68 @@ class SwinDetRunner(Runner):
         super().resume(filename, *args, **kwargs)
         self.message_hub.update_info("resumed_from", str(Path(filename).resolve()))
 
+    def _init_model_weights(self) -> None:
+        if self._load_from:  # it brings the backbone, so spare the download
+            for backbone in _backbones(self._bare_model).values():
+                backbone.is_init = True
+        super()._init_model_weights()
+
+    @property
+    def _bare_model(self) -> nn.Module:
+        return self.model.module if is_model_wrapper(self.model) else self.model
+
     def load_checkpoint(self, filename: str, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """Scoring and resuming need every weight. A new run needs the backbone's, and reports
-        the rest, since heads for other classes cannot fit."""
         checkpoint = read_checkpoint(filename)
         self.call_hook("after_load_checkpoint", checkpoint=checkpoint)
-        model = self.model.module if is_model_wrapper(self.model) else self.model
-        wanted, given = model.state_dict(), dict(checkpoint["state_dict"])
-        for name, module in model.named_modules():
-            if isinstance(module, SwinBackbone):
-                module.convert_in_place(given, f"{name}.")
-
-        is_new_run = self._train_loop is not None and not self._resume
-        required = "backbone." if is_new_run else ""
-        if mismatch := describe_mismatch(
-            under_prefix(wanted, required), under_prefix(given, required)
-        ):
-            raise InputError(
-                f"{filename} does not fit the model's {required.rstrip('.') or 'weights'}; "
-                f"{mismatch}. Use the config that the checkpoint was trained with."
-            )
-        if mismatch := describe_mismatch(wanted, given):
-            self.logger.warning(f"Not all of {filename} fits, and those start fresh; {mismatch}.")
-        fitting = {k: v for k, v in given.items() if k in wanted and v.shape == wanted[k].shape}
-        model.load_state_dict(fitting, strict=False)
+        if self._train_loop is not None and not self._resume:
+            self._start_from(checkpoint, filename)
+        else:
+            self._load_whole(dict(checkpoint["state_dict"]), filename)
         self._has_loaded = True
-        self.logger.info(f"Loaded {len(fitting)} tensors from {filename}")
         return checkpoint
+
+    def _load_whole(self, given: Weights, filename: str) -> None:
+        """Scoring and resuming need every weight."""
+        for prefix, backbone in _backbones(self._bare_model).items():
+            backbone.convert_in_place(given, prefix)
+        _require_fit(self._bare_model.state_dict(), given, filename)
+        self._bare_model.load_state_dict(given)
+        self.logger.info(f"Loaded {len(given)} tensors from {filename}")
+
+    def _start_from(self, checkpoint: dict[str, Any], filename: str) -> None:
+        """A new run needs the backbone, and takes whatever else fits its heads and classes."""
+        wanted, given = self._bare_model.state_dict(), checkpoint["state_dict"]
+        for prefix, backbone in _backbones(self._bare_model).items():
+            found = find_swin(given, filename, prefix if under_prefix(given, prefix) else None)
+            backbone.start_from(found, filename)
+            wanted = {name: value for name, value in wanted.items() if not name.startswith(prefix)}
+            given = found.others
+        _require_fit(under_prefix(wanted, "backbone."), under_prefix(given, "backbone."), filename)
+
+        fitting = {k: v for k, v in given.items() if k in wanted and v.shape == wanted[k].shape}
+        classes = tuple(self.train_dataloader.dataset.metainfo.get("classes", ()))
+        if class_names(checkpoint) not in (None, classes):  # as many other classes would fit
+            fitting = {k: fitting[k] for k in fitting.keys() - class_weight_names(self.cfg.model)}
+        self._bare_model.load_state_dict(fitting, strict=False)
+        report = f"Loaded {len(fitting)} tensors outside the backbone"
+        left = {
+            "left fresh": wanted.keys() - fitting.keys(),
+            "unused": given.keys() - wanted.keys(),
+        }
+        for kind, names in left.items():
+            if layers := sorted({name.rpartition(".")[0] or name for name in names}):
+                report += f"; {kind}: {some_of(layers)}"
+        self.logger.log(logging.WARNING if any(left.values()) else logging.INFO, f"{report}.")
+
+
+def _backbones(model: nn.Module) -> dict[str, SwinBackbone]:
+    """By the prefix of their weights."""
+    return {f"{name}.": m for name, m in model.named_modules() if isinstance(m, SwinBackbone)}
+
+
+def _require_fit(wanted: Weights, given: Weights, filename: str) -> None:
+    if mismatch := describe_mismatch(wanted, given):
+        raise InputError(
+            f"{filename} does not fit the model; {mismatch}. Use the config that the checkpoint "
+            "was trained with."
+        )

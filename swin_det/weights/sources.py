@@ -1,81 +1,89 @@
-"""Read a checkpoint from a file or the Hugging Face hub, without running code from it."""
+"""Turn a path, a folder, a URL or a Hugging Face name into a local file."""
 
-import pickle
-from pathlib import Path
-from typing import Any
+from hashlib import sha256
+from http.client import HTTPException
+from pathlib import Path, PurePosixPath
+from shutil import copyfileobj
+from urllib.parse import urlsplit
+from urllib.request import urlopen
 
-import torch
+import torch.hub
+from filelock import FileLock
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
-from safetensors.torch import load_file
-from torch import Tensor
 
-from swin_det.errors import InputError
-from swin_det.weights.checkpoint import FORMAT_KEY, FORMAT_VERSION
+from swin_det.errors import InputError, some_of
+from swin_det.weights.checkpoint import replacing
 
 _HUB = "hf://"
+_USUAL_NAMES = ("model.safetensors", "pytorch_model.bin")
+_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin")
+_TIMEOUT_SECONDS = 60
+_IF_UNREACHABLE = "Check the name and the connection, or give the path of a local copy."
 
 
-def read_checkpoint(source: str | Path) -> dict[str, Any]:
-    """Return the file's contents with the weights under `state_dict`, on the CPU."""
-    contents = _read(_local_file(str(source)))
-    if not isinstance(contents, dict):
-        raise InputError(f"{source} holds a {type(contents).__name__}, not named weights.")
-    if contents.get(FORMAT_KEY, 0) > FORMAT_VERSION:
-        raise InputError(
-            f"{source} has checkpoint format {contents[FORMAT_KEY]}, and this swin_det reads up "
-            f"to {FORMAT_VERSION}. Upgrade swin_det."
-        )
-    if "state_dict" not in contents:
-        contents = {"state_dict": contents}
-    weights = contents["state_dict"]
-    if not (isinstance(weights, dict) and all(isinstance(v, Tensor) for v in weights.values())):
-        raise InputError(
-            f"{source} holds no weights at its top level or under 'state_dict'. swin_det reads "
-            "its own checkpoints, mmdet's layout and the Hugging Face hub files."
-        )
-    contents["state_dict"] = {name.removeprefix("module."): v for name, v in weights.items()}
-    return contents
-
-
-def _local_file(source: str) -> Path:
+def local_file(source: str) -> Path:
     if source.startswith(_HUB):
-        return _download(source.removeprefix(_HUB))
+        return _from_hub(source)
+    if source.startswith(("http://", "https://")):
+        return _from_url(source)
     if "://" in source:
-        raise InputError(f"Cannot fetch {source}. Download it and give its path, or use {_HUB}.")
+        raise InputError(f"Cannot fetch {source}. Give a path, an http(s) URL or {_HUB}owner/name.")
     path = Path(source).expanduser()
+    if path.is_dir():
+        return _from_folder(path)
     if not path.is_file():
         raise InputError(f"There is no checkpoint file at {path.absolute()}. Check the path.")
     return path
 
 
-def _download(repository: str) -> Path:
-    for name in ("model.safetensors", "pytorch_model.bin"):
+def _from_folder(folder: Path) -> Path:
+    files = {file.name: file for file in sorted(folder.iterdir()) if file.suffix in _SUFFIXES}
+    names = [name for name in _USUAL_NAMES if name in files][:1] or list(files)
+    if len(names) != 1:
+        holds = f"several weight files ({some_of(names)})" if names else "no weight file"
+        raise InputError(f"The folder {folder} holds {holds}. Give the path of the file to load.")
+    return files[names[0]]
+
+
+def _from_hub(source: str) -> Path:
+    parts = source.removeprefix(_HUB).strip("/").split("/", 2)  # owner, name and perhaps a file
+    names = parts[2:] or _USUAL_NAMES
+    failure = None
+    for name in names:
         try:
-            return Path(hf_hub_download(repository, name))
+            return Path(hf_hub_download("/".join(parts[:2]), name))
+        except LocalEntryNotFoundError as error:  # offline; the other name may be in the cache
+            failure = error
+        except EntryNotFoundError:
+            continue
         except Exception as error:  # the hub client raises its HTTP library's errors too
-            if isinstance(error, EntryNotFoundError) and not isinstance(
-                error, LocalEntryNotFoundError
-            ):
-                continue
-            raise InputError(
-                f"Could not download {_HUB}{repository} ({error}). Check the name and the "
-                "connection, or give the path of a local copy."
-            ) from error
-    raise InputError(f"{_HUB}{repository} has neither model.safetensors nor pytorch_model.bin.")
+            raise InputError(f"Could not download {source} ({error}). {_IF_UNREACHABLE}") from error
+    if failure:
+        raise InputError(f"Could not download {source} ({failure}). {_IF_UNREACHABLE}") from failure
+    raise InputError(f"{source} has no {' or '.join(names)}. Name a file: {_HUB}owner/name/FILE.")
 
 
-def _read(path: Path) -> Any:
+def _from_url(url: str) -> Path:
     try:
-        if path.suffix == ".safetensors":
-            return load_file(path)
-        return torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise InputError(
-            f"{path} is not a checkpoint of tensors and plain values, and loading anything else "
-            "could run code. If you trust it, save its 'state_dict' alone to a new file."
-        ) from error
-    except Exception as error:  # a damaged file fails in many ways, deep inside either reader
-        raise InputError(
-            f"Cannot read {path} ({error!r}). It may be cut short; copy or download it again."
-        ) from error
+        # Many URLs end in the same name.
+        name = f"{sha256(url.encode()).hexdigest()[:12]}-{PurePosixPath(urlsplit(url).path).name}"
+        path = Path(torch.hub.get_dir(), "checkpoints", name)
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(f"{path}.lock"):  # every process of a job asks at once
+                if not path.exists():
+                    _download(url, path)
+    except (HTTPException, OSError, ValueError) as error:
+        raise InputError(f"Could not download {url} ({error}). {_IF_UNREACHABLE}") from error
+    return path
+
+
+def _download(url: str, path: Path) -> None:
+    # torch.hub's downloader has no timeout, and would keep a file that was cut short.
+    with urlopen(url, timeout=_TIMEOUT_SECONDS) as response, replacing(path) as file:
+        if response.headers.get_content_type() == "text/html":
+            raise OSError("it is a web page, not a file")
+        copyfileobj(response, file)
+        if response.length:
+            raise OSError(f"the connection closed {response.length} bytes short")

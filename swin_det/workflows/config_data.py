@@ -1,6 +1,6 @@
 """Point a config at a data folder, and check the data that it names."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,20 +10,11 @@ from swin_det.data.annotations import Annotations, read_annotations
 from swin_det.data.checks import check_split
 from swin_det.data.layouts import Split
 from swin_det.errors import InputError
+from swin_det.plugin.classes import nested_dicts, set_class_count
 
 Phase = Literal["train", "val", "test"]
 
 _DATASET, _METRIC = "NamedCocoDataset", "NamedCocoMetric"
-
-
-def nested_dicts(node: Any) -> Iterator[dict[str, Any]]:
-    """Every dict in a part of a config, outermost first."""
-    if isinstance(node, dict):
-        yield node
-        node = list(node.values())
-    if isinstance(node, list | tuple):
-        for child in node:
-            yield from nested_dicts(child)
 
 
 def datasets_of(cfg: Config, phase: Phase) -> list[dict[str, Any]]:
@@ -48,11 +39,7 @@ def set_split(cfg: Config, phase: Phase, split: Split) -> None:
 
 
 def set_classes(cfg: Config, classes: Sequence[str]) -> None:
-    for node in nested_dicts(cfg.model):
-        if "num_classes" in node:
-            node["num_classes"] = len(classes)
-            if node.get("type") == "FCNMaskHead":
-                node["type"] = "FewClassMaskHead"
+    set_class_count(cfg.model, len(classes))
     for phase in ("train", "val", "test"):
         for dataset in datasets_of(cfg, phase):
             dataset["metainfo"] = dict(classes=tuple(classes))

@@ -5,8 +5,9 @@ from math import ceil
 from mmengine.config import Config
 
 from swin_det.errors import InputError
-from swin_det.workflows.config_data import nested_dicts
+from swin_det.plugin.classes import nested_dicts
 
+_COARSEST_STRIDE = 32
 _MOST_WARM_UP = 0.1  # of a run's steps
 _FEWEST_WARM_UP_STEPS = 2  # mmengine's linear ramp never leaves its start in one
 
@@ -63,13 +64,16 @@ def set_image_size(cfg: Config, size: tuple[int, int]) -> None:
         )
 
     loaders = [cfg.get(f"{phase}_dataloader") for phase in ("train", "val", "test")]
-    for step in {id(step): step for step in nested_dicts(loaders)}.values():
+    steps = nested_dicts([*loaders, cfg.model.get("data_preprocessor")])
+    for step in {id(step): step for step in steps}.values():
         for key in step.keys() & {"scale", "scales", "img_scale", "size", "crop_size"}:
             value = step[key]
             if _is_size(value):
                 step[key] = scaled(value, step.get("crop_type") == "absolute_range")
             elif isinstance(value, list | tuple) and all(map(_is_size, value)):
                 step[key] = [scaled(sides) for sides in value]
+        if step.get("type") == "BatchFixedSizePad":  # masks line up only on whole strides
+            step["size"] = tuple(side + -side % _COARSEST_STRIDE for side in step["size"])
     cfg.image_size = (long_side, short_side)  # for `test`, through the checkpoint
 
 

@@ -12,7 +12,7 @@ from swin_det.data.layouts import find_split
 from swin_det.errors import InputError
 from swin_det.plugin.amp import fp32_predictions
 from swin_det.plugin.checkpoint_hook import without_timings, write_metrics
-from swin_det.weights.sources import read_checkpoint
+from swin_det.weights.reading import class_names, read_checkpoint
 from swin_det.workflows.config import (
     blaming,
     build_runner,
@@ -47,8 +47,8 @@ def evaluate(
     cfg = load_config(config)
     if not all(cfg.get(key) for key in ("test_dataloader", "test_cfg", "test_evaluator")):
         raise InputError(f"{cfg.filename} needs test_dataloader, test_cfg and test_evaluator.")
-    meta = read_checkpoint(checkpoint).get("meta", {})
-    classes = meta.get("dataset_meta", {}).get("classes")
+    contents = read_checkpoint(checkpoint)
+    meta, classes = contents.get("meta", {}), class_names(contents)
     if data is not None:
         split = find_split(Path(data).expanduser(), "val")
         set_split(cfg, "test", split)

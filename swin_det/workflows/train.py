@@ -15,7 +15,7 @@ from swin_det.data.layouts import find_split
 from swin_det.errors import InputError, some_of
 from swin_det.plugin.checkpoint_hook import LAST, METRICS
 from swin_det.plugin.runner import SwinDetRunner
-from swin_det.weights.sources import read_checkpoint
+from swin_det.weights.reading import read_checkpoint
 from swin_det.workflows.config import (
     blaming,
     build_runner,

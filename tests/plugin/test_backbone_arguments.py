@@ -89,8 +89,18 @@ def test_runs_where_mmdet_fails(changes):
         ("init_cfg", dict(type="Kaiming")),
         ("init_cfg", dict(type="Pretrained")),
         ("pretrained", True),
+        ("position_embedding", "rotary"),
+        ("shift_windows", None),
     ],
 )
 def test_bad_argument_is_named(name, value):
     with pytest.raises(ValueError, match=name), torch.device("meta"):
         SwinBackbone(**{name: value})
+
+
+def test_official_names():
+    official = SwinBackbone(in_chans=1, embed_dim=24, ape=True, use_checkpoint=True).spec
+    assert (official.in_channels, official.embed_dims) == (1, 24)
+    assert (official.position_embedding, official.with_cp) == ("learned", True)
+    with pytest.raises(ValueError, match="embed_dims=48 and embed_dim=24"):
+        SwinBackbone(embed_dims=48, embed_dim=24)

@@ -5,7 +5,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from swin_det import SwinBackbone
-from swin_det.weights.layouts import to_own_layout
+from swin_det.weights.layouts import split_at
 from tests.helpers import GRADIENT_TOLERANCE, assert_all_close, outputs_and_gradients
 from tests.oracles import HUB_TINY, twins
 
@@ -14,7 +14,8 @@ def assert_same_function(ours, theirs, images):
     outputs, gradients = outputs_and_gradients(ours, images)
     expected_outputs, expected_gradients = outputs_and_gradients(theirs, images)
     assert_all_close(outputs, expected_outputs)
-    assert_all_close(gradients, to_own_layout(expected_gradients), GRADIENT_TOLERANCE)
+    renamed = split_at(expected_gradients, "")
+    assert_all_close(gradients, renamed.swin | renamed.others, GRADIENT_TOLERANCE)
     with torch.no_grad():
         assert_all_close(ours.eval()(images), expected_outputs)
     return gradients

@@ -1,13 +1,18 @@
+import pickle
+import shutil
+from argparse import Namespace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from mmengine import ConfigDict
+from mmengine.logging import HistoryBuffer
 from safetensors.torch import save_file
 
 from swin_det.errors import InputError
 from swin_det.weights.checkpoint import replacing, write_checkpoint
-from swin_det.weights.sources import read_checkpoint
+from swin_det.weights.reading import Unread, class_names, read_checkpoint
 
 
 def test_written_checkpoints_are_plain(tmp_path):
@@ -39,19 +44,35 @@ def test_whole_and_truncated_files(name, save, tmp_path):
         read_checkpoint(path)
 
 
-class MakesFolder:
-    def __init__(self, folder):
-        self.folder = folder
-
-    def __reduce__(self):
-        return Path.mkdir, (self.folder,)
+class Call:
+    def __init__(self, function, *arguments):
+        self.__reduce_ex__ = lambda protocol: (function, arguments)
 
 
 def test_no_code_runs_from_a_file(tmp_path):
-    torch.save(dict(state_dict={}, meta=MakesFolder(tmp_path / "ran")), tmp_path / "a.pth")
+    path, marker = tmp_path / "a.pth", tmp_path / "ran"
+    torch.save(dict(state_dict={}, log=Call(shutil.copy, str(path), str(marker))), path)
+    assert isinstance(read_checkpoint(path)["log"], Unread)
+    with pytest.raises(pickle.UnpicklingError):  # torch is as strict as before
+        torch.load(path)
+
+    torch.save(dict(state_dict={}, meta=Call(Path.touch, marker)), path)
     with pytest.raises(InputError, match="could run code"):
-        read_checkpoint(tmp_path / "a.pth")
-    assert not (tmp_path / "ran").exists()
+        read_checkpoint(path)
+    assert not marker.exists()
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_training_checkpoint_gives_up_weights_and_classes(zipped, tmp_path):
+    contents = dict(
+        state_dict=dict(w=torch.ones(1)),
+        meta=ConfigDict(dataset_meta=dict(classes=("cat",)), score=np.float64(1)),
+        message_hub=dict(log_scalars=dict(loss=HistoryBuffer([1.0], [1]))),
+        args=Namespace(rate=0.1),
+    )
+    torch.save(contents, tmp_path / "a.pth", _use_new_zipfile_serialization=zipped)
+    checkpoint = read_checkpoint(tmp_path / "a.pth")
+    assert (checkpoint["state_dict"], class_names(checkpoint)) == (dict(w=torch.ones(1)), ("cat",))
 
 
 @pytest.mark.parametrize(
@@ -60,6 +81,7 @@ def test_no_code_runs_from_a_file(tmp_path):
         (dict(format_version=99, state_dict={}), "Upgrade"),
         ([1, 2], "holds a list"),
         (dict(epoch=3), "no weights"),
+        (torch.nn.Linear(1, 1), "pickled object"),
     ],
 )
 def test_other_contents_are_named(contents, message, tmp_path):

@@ -1,7 +1,8 @@
 import pytest
 
+from swin_det.plugin.classes import nested_dicts
 from swin_det.workflows.config import load_config
-from swin_det.workflows.config_data import nested_dicts, set_classes
+from swin_det.workflows.config_data import set_classes
 from swin_det.workflows.config_scaling import limit_warm_up, set_epochs, set_image_size
 
 
@@ -38,3 +39,13 @@ def test_image_size_scales_every_size(cfg):
 def test_classes_reach_every_head(cfg):
     set_classes(cfg, ["a", "b"])
     assert [n["num_classes"] for n in nested_dicts(cfg.model) if "num_classes" in n] == [2] * 4
+
+
+def test_mask2former_follows_the_size_and_the_classes():
+    cfg = load_config("mask2former_swin_t")
+    set_image_size(cfg, (448, 320))
+    set_classes(cfg, ["a", "b"])
+    assert cfg.train_dataloader.dataset.pipeline[4].crop_size == (410, 410)
+    assert cfg.model.data_preprocessor.batch_augments[0].size == (416, 416)
+    assert cfg.model.panoptic_head.loss_cls.class_weight == [1, 1, 0.1]
+    assert cfg.model.panoptic_fusion_head.num_things_classes == 2

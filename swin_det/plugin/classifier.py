@@ -1,0 +1,33 @@
+"""The Swin image classifier."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from swin_det.errors import InputError
+from swin_det.models.block import WindowAttention
+from swin_det.plugin.backbone import SwinBackbone
+
+
+class SwinClassifier(SwinBackbone):
+    """Images [B, channels, H, W] to logits [B, num_classes].
+
+    It takes `SwinBackbone`'s arguments, apart from `out_indices`, and loads `pretrained` at once.
+    """
+
+    def __init__(self, num_classes: int = 1000, **options: Any) -> None:
+        if not isinstance(num_classes, int) or num_classes < 1:
+            raise InputError(f"num_classes={num_classes!r}: must be a positive integer.")
+        super().__init__(out_indices=(0,), **options)
+        del self.norm0
+        self.norm = self.spec.make_norm(self.spec.widths[-1])
+        self.head = nn.Linear(self.spec.widths[-1], num_classes)
+        for module in self.modules():
+            if isinstance(module, WindowAttention):
+                module.shifts_small_maps = False
+        if self.init_cfg is not None:
+            self.init_weights()
+
+    def forward(self, images: Tensor) -> Tensor:  # type: ignore[override]
+        *_, maps = self._stage_outputs(images, len(self.stages) - 1)
+        return self.head(self.norm(maps).mean((1, 2)))

@@ -1,0 +1,64 @@
+"""Decide which differences between a file and a model are expected, and which are mistakes."""
+
+import re
+from typing import NamedTuple
+
+from swin_det.errors import InputError, some_of
+from swin_det.weights.layouts import BIAS_TABLE, CLASSIFIER_LAYERS, POSITIONS, Weights, stage_count
+from swin_det.weights.matching import describe_mismatch
+from swin_det.weights.resizing import resize_to_fit
+
+OUTPUT_NORM = re.compile(r"norm\d+\.")
+_PUBLISHED_STAGES = 4
+
+
+class Fit(NamedTuple):
+    weights: Weights
+    report: str
+
+
+def fit_pretrained(given: Weights, wanted: Weights, window: tuple[int, int], source: object) -> Fit:
+    """What to start a model from. Every block that the two could share must be there."""
+    given, resized = resize_to_fit(given, wanted, window)
+    in_file, in_model = stage_count(given), stage_count(wanted)
+    has_tables = any(name.endswith(BIAS_TABLE) for name in wanted)
+
+    def may_start_fresh(name: str) -> bool:
+        if name in given:  # a classifier of other classes
+            return name.startswith("head.") and given[name].shape != wanted[name].shape
+        # Nobody publishes a fifth stage.
+        is_extra_stage = in_file >= _PUBLISHED_STAGES and _is_past(name, in_file)
+        return _is_outer(name) or name == POSITIONS or is_extra_stage
+
+    def may_go_unused(name: str) -> bool:
+        is_ablated = name.endswith(BIAS_TABLE) and not has_tables
+        return name not in wanted and (_is_outer(name) or _is_past(name, in_model) or is_ablated)
+
+    fresh, unused = list(filter(may_start_fresh, wanted)), list(filter(may_go_unused, given))
+    given = {name: value for name, value in given.items() if name not in (*fresh, *unused)}
+    if mismatch := describe_mismatch({k: v for k, v in wanted.items() if k not in fresh}, given):
+        raise InputError(
+            f"{source} does not fit this Swin; {mismatch}. Give weights of the same width, depths "
+            "and options, or change `arch` or those arguments to match them."
+        )
+    notes = {"resized": ", ".join(resized), "left fresh": _layers(fresh), "unused": _layers(unused)}
+    return Fit(given, "".join(f"; {kind}: {text}" for kind, text in notes.items() if text))
+
+
+def _is_outer(name: str) -> bool:
+    """Classifiers and detectors end differently, and detectors differ in the outputs they keep."""
+    return bool(OUTPUT_NORM.match(name)) or name.startswith(CLASSIFIER_LAYERS)
+
+
+def _is_past(name: str, stages: int) -> bool:
+    """Whether a Swin of this many stages would end before the named weight."""
+    match = re.match(r"stages\.(\d+)\.(downsample)?", name)
+    return match is not None and int(match[1]) + bool(match[2]) >= stages
+
+
+def _layers(names: list[str]) -> str:
+    if all(name.endswith(BIAS_TABLE) or _is_outer(name) for name in names):
+        names = [BIAS_TABLE if name.endswith(BIAS_TABLE) else name for name in names]
+    # As far as the stage or its merge
+    layers = (re.split(r"(?<!stages)\.(?!downsample)", name)[0] for name in names)
+    return some_of(dict.fromkeys(layers), limit=8)
