@@ -6,6 +6,7 @@ from pathlib import Path
 from mmengine.config import DictAction
 
 from swin_det import __version__
+from swin_det.workflows.convert import TARGETS
 
 
 def build_parser() -> ArgumentParser:
@@ -44,19 +45,34 @@ def build_parser() -> ArgumentParser:
     test.add_argument("checkpoint", metavar="CHECKPOINT")
     test.add_argument("--show-dir", metavar="DIR", help="draw truth and predictions side by side")
     test.add_argument("--out", metavar="FILE.pkl", help="save the predictions as mmdet does")
+
+    convert = commands.add_parser("convert", help="change a checkpoint's layout")
+    convert.add_argument("source", metavar="SOURCE", help="a file, folder, URL or hf://owner/name")
+    convert.add_argument("target", metavar="TARGET", help="a new .pth or .safetensors file")
+    convert.add_argument("--to", choices=TARGETS, default=TARGETS[0])
+
+    info = commands.add_parser("info", help="shapes, parameters and multiply-adds by stage")
+    _add_config(info)
+    _add_image_size(info, "default: 1280 800, as in the published figures")
+    info.add_argument("--plots", type=Path, metavar="DIR", help="draw windows, masks and positions")
+    info.add_argument("--json", action="store_true", help="print the figures as JSON alone")
     return parser
 
 
-def _add_shared(parser: ArgumentParser) -> None:
+def _add_config(parser: ArgumentParser) -> None:
     parser.add_argument("config", metavar="CONFIG", help="a path, or the name of a shipped config")
-    parser.add_argument("--data", metavar="DIR", help="a COCO-format folder; sets the classes too")
+
+
+def _add_image_size(parser: ArgumentParser, text: str) -> None:
     parser.add_argument(
-        "--image-size",
-        type=_positive,
-        nargs=2,
-        metavar=("LONG", "SHORT"),
-        help="the largest sides of a photo; training sizes scale with them",
+        "--image-size", type=_positive, nargs=2, metavar=("LONG", "SHORT"), help=text
     )
+
+
+def _add_shared(parser: ArgumentParser) -> None:
+    _add_config(parser)
+    parser.add_argument("--data", metavar="DIR", help="a COCO-format folder; sets the classes too")
+    _add_image_size(parser, "the largest sides of a photo; training sizes scale with them")
     parser.add_argument("--batch-size", type=_positive, metavar="N", help="photos a process")
     parser.add_argument("--work-dir", metavar="DIR", help="default: under work_dirs/")
     parser.add_argument("--amp", action="store_true", help="fp16 on a GPU, bf16 on a CPU")

@@ -1,16 +1,22 @@
 """The `swin-det` command."""
 
+import json
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from typing import Any
 
 import torch.distributed
-from mmengine.dist import master_only
 
 from swin_det.cli.arguments import build_parser
-from swin_det.compat.mmcv_ops import MissingOpError
+from swin_det.cli.printing import print_scores, summary_tables
+from swin_det.compat.mmcv_ops.common import MissingOpError
 from swin_det.errors import InputError
+from swin_det.workflows.convert import convert
 from swin_det.workflows.demo import PICTURES, demo
 from swin_det.workflows.evaluate import evaluate
+from swin_det.workflows.info import info
 from swin_det.workflows.train import train
 
 _USER_MISTAKE = 2
@@ -26,11 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = options.pop("command")
     options.pop("local_rank", None)
     try:
-        if command == "demo":
-            _print_scores(demo(**options))
-            print(f"Truth (left) beside predictions (right): {options['work_dir'] / PICTURES}")
-        else:
-            _print_scores(train(**options) if command == "train" else evaluate(**options))
+        _run(command, options)
     except (InputError, MissingOpError) as error:
         print(f"swin-det: error: {error}", file=sys.stderr)
         return _USER_MISTAKE
@@ -42,9 +44,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-@master_only
-def _print_scores(metrics: Mapping[str, float]) -> None:
-    for title, kind in (("Box", "bbox"), ("Mask", "segm")):
-        keys = {name: f"coco/{kind}_{name}" for name in ("mAP", "mAP_50", "mAP_75")}
-        if scores := [f"{name} {metrics[key]:.3f}" for name, key in keys.items() if key in metrics]:
-            print(f"{title:<5}", "  ".join(scores))
+def _run(command: str, options: dict[str, Any]) -> None:
+    if command == "demo":
+        print_scores(demo(**options))
+        print(f"Truth (left) beside predictions (right): {options['work_dir'] / PICTURES}")
+    elif command == "convert":
+        print(convert(**options))
+    elif command == "info":
+        as_json = options.pop("json")
+        with redirect_stdout(sys.stderr):  # mmengine logs to standard output
+            summary = info(**options)
+        print(json.dumps(asdict(summary), indent=2) if as_json else summary_tables(summary))
+    else:
+        print_scores(train(**options) if command == "train" else evaluate(**options))
