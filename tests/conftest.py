@@ -58,3 +58,12 @@ def shapes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shapes")
     write_shapes(folder, train_images=8, val_images=5)
     return folder
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """The demo's folder after a short run, and its scores."""
+    from swin_det.workflows.demo import demo
+
+    folder = tmp_path_factory.mktemp("demo")
+    return folder, demo(folder, epochs=1)

@@ -1,7 +1,5 @@
-_base_ = "mmdet::_base_/default_runtime.py"
+_base_ = ["mmdet::_base_/default_runtime.py", "./swin_parts.py"]
 
-custom_imports = dict(imports=["swin_det"])
 default_hooks = dict(
-    checkpoint=dict(_delete_=True, type="LastAndBestHook"),
-    logger=dict(interval=10),
+    checkpoint=dict(_base_.own_checkpoints, _delete_=True), logger=dict(interval=10)
 )

@@ -8,7 +8,6 @@ from PIL import Image
 
 from swin_det.errors import InputError
 from swin_det.plugin.checkpoint_hook import LastAndBestHook
-from swin_det.workflows.demo import demo
 from swin_det.workflows.evaluate import evaluate
 from swin_det.workflows.train import train
 from tests.datasets import edited_copy, for_each
@@ -16,13 +15,6 @@ from tests.datasets import edited_copy, for_each
 
 def load(path):
     return torch.load(path, weights_only=True)
-
-
-@pytest.fixture(scope="module")
-def trained(tmp_path_factory):
-    """The demo's folder after a short run, and its scores."""
-    folder = tmp_path_factory.mktemp("demo")
-    return folder, demo(folder, epochs=1)
 
 
 def test_the_demo_learns_and_draws(trained):

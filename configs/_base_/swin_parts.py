@@ -1,0 +1,30 @@
+# Named pieces, for configs that inherit a whole detector, recipe and all, from mmdet.
+custom_imports = dict(imports=["swin_det"])
+
+swin_t = dict(
+    type="SwinBackbone",
+    arch="tiny",
+    drop_path_rate=0.2,
+    init_cfg=dict(type="Pretrained", checkpoint="hf://microsoft/swin-tiny-patch4-window7-224"),
+)
+swin_l_window_12 = dict(
+    type="SwinBackbone",
+    arch="large",
+    window_size=12,
+    pretrain_img_size=384,
+    drop_path_rate=0.3,
+    with_cp=True,
+    init_cfg=dict(
+        type="Pretrained", checkpoint="hf://microsoft/swin-large-patch4-window12-384-in22k"
+    ),
+)
+no_decay = {
+    name: dict(decay_mult=0.0)
+    for name in ("norm", "relative_position_bias_table", "absolute_pos_embed")
+}
+adamw = dict(
+    type="OptimWrapper",
+    optimizer=dict(type="AdamW", lr=1e-4, betas=(0.9, 0.999), weight_decay=0.05),
+    paramwise_cfg=dict(custom_keys=no_decay),
+)
+own_checkpoints = dict(type="LastAndBestHook")

@@ -1,0 +1,8 @@
+_base_ = ["mmdet::retinanet/retinanet_r50_fpn_1x_coco.py", "./_base_/swin_parts.py"]
+
+model = dict(
+    backbone=dict(_base_.swin_t, _delete_=True, out_indices=(1, 2, 3)),
+    neck=dict(in_channels=[192, 384, 768], start_level=0),
+)
+optim_wrapper = dict(_base_.adamw, _delete_=True)
+default_hooks = dict(checkpoint=dict(_base_.own_checkpoints, _delete_=True))

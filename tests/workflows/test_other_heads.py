@@ -1,0 +1,66 @@
+"""Each shipped family, narrowed, through the real commands."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from swin_det.plugin.checkpoint_hook import LastAndBestHook
+from swin_det.plugin.classes import nested_dicts
+from swin_det.workflows.config import load_config
+from swin_det.workflows.train import train
+from tests.helpers import NARROW
+
+FAMILIES = [
+    "faster_rcnn_swin_t",
+    "retinanet_swin_t",
+    "atss_swin_t",
+    "sparse_rcnn_swin_t",
+    "reppoints_swin_t",
+    "dino_swin_t",
+    "mask2former_swin_t",
+    "cascade_mask_rcnn_swin_l_3x",
+    "htc_swin_l",
+]
+
+
+def narrowed(name, folder):
+    cfg = load_config(name)
+    takes_maps = cfg.model.get("neck") or cfg.model.panoptic_head
+    width = dict(tiny=96, large=192)[cfg.model.backbone.arch]
+    stages = cfg.model.backbone.get("out_indices", range(4))
+    assert takes_maps.in_channels == [width * 2**stage for stage in stages]
+    takes_maps.in_channels = [NARROW["embed_dims"] * 2**stage for stage in stages]
+    cfg.model.backbone.update(NARROW, init_cfg=None)
+    fewer = dict(max_per_img=10, max_per_image=10, num_queries=20, num_proposals=10, num_points=200)
+    for node in nested_dicts(cfg.model):
+        node.update({key: min(fewer[key], node[key]) for key in node.keys() & fewer.keys()})
+        if "score_thr" in node:
+            node["score_thr"] = 0.0
+    for loader, photos in ((cfg.train_dataloader, 2), (cfg.val_dataloader, 1)):
+        loader.update(num_workers=0, persistent_workers=False)
+        loader.dataset.indices = photos
+    cfg.dump(folder / "narrow.py")
+    return folder / "narrow.py"
+
+
+@pytest.mark.parametrize("amp", [False, True], ids=["fp32", "amp"])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_trains_a_step_and_predicts(name, amp, shapes, tmp_path, monkeypatch):
+    gradients = {}
+
+    def record(hook, runner):
+        for key, parameter in runner.model.named_parameters():
+            if parameter.requires_grad:
+                parameter.register_hook(partial(gradients.__setitem__, key))
+
+    monkeypatch.setattr(LastAndBestHook, "before_train_epoch", record)
+    found = {"val_evaluator.outfile_prefix": str(tmp_path / "found")}
+    options = dict(data=shapes, epochs=1, image_size=(128, 100), seed=0, work_dir=tmp_path / "run")
+    scores = train(narrowed(name, tmp_path), amp=amp, cfg_options=found, **options)
+
+    assert all(gradient.isfinite().all() for gradient in gradients.values())
+    assert gradients["backbone.patch_embed.proj.weight"].any()
+    assert "coco/bbox_mAP" in scores
+    assert '"bbox"' in (tmp_path / "found.bbox.json").read_text()
+    assert torch.load(tmp_path / "run/last.pth", weights_only=True)["meta"]["iter"] == 1
