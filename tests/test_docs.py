@@ -1,0 +1,42 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+from mmengine import Config
+
+from tests.detectors import build_detector, labelled_batch
+
+ROOT = Path(__file__).parents[1]
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", ["backbone.md", "architecture.md"])
+def test_programs(page):
+    assert examples(page)
+    for program in examples(page):
+        exec(program, {})
+
+
+def test_own_head(tmp_path):
+    config, program = examples("own_head.md")
+    (tmp_path / "example.py").write_text(config)
+    detector = build_detector(Config.fromfile(tmp_path / "example.py").model)
+    detector.init_weights()
+    losses = detector(**detector.data_preprocessor(labelled_batch(), True), mode="loss")
+    assert detector.parse_losses(losses)[0].isfinite()
+
+    exec(program, names := {})
+    assert names["model"].backbone.patch_embed.proj.weight.grad.any()
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *ROOT.glob("docs/*.md")], ids=lambda p: p.name
+)
+def test_links(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
