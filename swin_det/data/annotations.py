@@ -72,7 +72,7 @@ def read_annotations(path: Path) -> Annotations:
     image_of = {image["id"]: image for image in images}
     # Categories of one name are one class, under the first of their ids.
     id_of_name: dict[str, int] = {}
-    merged = {c["id"]: id_of_name.setdefault(c["name"], int(c["id"])) for c in categories}
+    merged = {c["id"]: id_of_name.setdefault(c["name"].strip(), int(c["id"])) for c in categories}
 
     instances = valid(
         "annotations",
@@ -153,7 +153,7 @@ def _is_side(value: Any) -> bool:
 
 
 def _is_text(value: Any) -> bool:
-    return isinstance(value, str) and value != ""
+    return isinstance(value, str) and value.strip() != ""
 
 
 def _is_box(value: Any) -> bool:

@@ -81,7 +81,7 @@ class SwinDetRunner(Runner):
         for prefix, backbone in _backbones(self._bare_model).items():
             backbone.convert_in_place(given, prefix)
         _require_fit(self._bare_model.state_dict(), given, filename)
-        self._bare_model.load_state_dict(given)
+        _load_fitting(self._bare_model, given)
         self.logger.info(f"Loaded {len(given)} tensors from {filename}")
 
     def _start_from(self, checkpoint: dict[str, Any], filename: str) -> None:
@@ -98,7 +98,7 @@ class SwinDetRunner(Runner):
         classes = tuple(self.train_dataloader.dataset.metainfo.get("classes", ()))
         if class_names(checkpoint) not in (None, classes):  # as many other classes would fit
             fitting = {k: fitting[k] for k in fitting.keys() - class_weight_names(self.cfg.model)}
-        self._bare_model.load_state_dict(fitting, strict=False)
+        _load_fitting(self._bare_model, fitting)
         report = f"Loaded {len(fitting)} tensors outside the backbone"
         left = {
             "left fresh": wanted.keys() - fitting.keys(),
@@ -113,6 +113,13 @@ class SwinDetRunner(Runner):
 def _backbones(model: nn.Module) -> dict[str, SwinBackbone]:
     """By the prefix of their weights."""
     return {f"{name}.": m for name, m in model.named_modules() if isinstance(m, SwinBackbone)}
+
+
+def _load_fitting(model: nn.Module, weights: Weights) -> None:
+    # A model's own dict carries version marks. Without them, some heads rename their weights.
+    state = model.state_dict()
+    state.update(weights)
+    model.load_state_dict(state)
 
 
 def _require_fit(wanted: Weights, given: Weights, filename: str) -> None:

@@ -28,6 +28,7 @@ def meaning(path):
         for_each("annotations", lambda record: record.pop("iscrowd")),
         for_each("annotations", lambda record: record.update(id=0)),
         for_each("images", lambda record: record.update(width=float(record["width"]))),
+        for_each("categories", lambda record: record.update(name=f" {record['name']} ")),
         lambda contents: contents["categories"].reverse(),
     ],
 )

@@ -8,6 +8,7 @@ import torch
 from swin_det.plugin.checkpoint_hook import LastAndBestHook
 from swin_det.plugin.classes import nested_dicts
 from swin_det.workflows.config import load_config
+from swin_det.workflows.evaluate import evaluate
 from swin_det.workflows.train import train
 from tests.helpers import NARROW
 
@@ -37,7 +38,8 @@ def narrowed(name, folder):
         node.update({key: min(fewer[key], node[key]) for key in node.keys() & fewer.keys()})
         if "score_thr" in node:
             node["score_thr"] = 0.0
-    for loader, photos in ((cfg.train_dataloader, 2), (cfg.val_dataloader, 1)):
+    for phase, photos in dict(train=2, val=1, test=1).items():
+        loader = cfg[f"{phase}_dataloader"]
         loader.update(num_workers=0, persistent_workers=False)
         loader.dataset.indices = photos
     cfg.dump(folder / "narrow.py")
@@ -57,10 +59,18 @@ def test_trains_a_step_and_predicts(name, amp, shapes, tmp_path, monkeypatch):
     monkeypatch.setattr(LastAndBestHook, "before_train_epoch", record)
     found = {"val_evaluator.outfile_prefix": str(tmp_path / "found")}
     options = dict(data=shapes, epochs=1, image_size=(128, 100), seed=0, work_dir=tmp_path / "run")
-    scores = train(narrowed(name, tmp_path), amp=amp, cfg_options=found, **options)
+    config = narrowed(name, tmp_path)
+    scores = train(config, amp=amp, cfg_options=found, **options)
 
     assert all(gradient.isfinite().all() for gradient in gradients.values())
     assert gradients["backbone.patch_embed.proj.weight"].any()
     assert "coco/bbox_mAP" in scores
     assert '"bbox"' in (tmp_path / "found.bbox.json").read_text()
     assert torch.load(tmp_path / "run/last.pth", weights_only=True)["meta"]["iter"] == 1
+    if not amp:
+        again = {"test_evaluator.outfile_prefix": str(tmp_path / "again")}
+        evaluate(
+            config, tmp_path / "run/last.pth", data=shapes, work_dir=tmp_path, cfg_options=again
+        )
+        results = [(tmp_path / f"{run}.bbox.json").read_text() for run in ("found", "again")]
+        assert results[0] == results[1]
