@@ -8,6 +8,9 @@ import torch
 
 from mmdet.registry import MODELS
 
+COCO_CLASSES = 80
+_OBJECT_PRIOR = 0.05
+
 
 def nested_dicts(node: Any) -> Iterator[dict[str, Any]]:
     """Every dict in a part of a config, outermost first."""
@@ -33,6 +36,12 @@ def set_class_count(model: dict[str, Any], count: int) -> None:
             node[key] = count
         if node.get("type") == "FCNMaskHead":
             node["type"] = "FewClassMaskHead"
+        if node.get("type") == "RPNHead" and count < COCO_CLASSES:
+            # Spares a short run the steps in which the RPN learns that most anchors are empty.
+            prior = dict(type="Normal", name="rpn_cls", std=0.01, bias_prob=_OBJECT_PRIOR)
+            node.setdefault(
+                "init_cfg", dict(type="Normal", layer="Conv2d", std=0.01, override=prior)
+            )
 
 
 def class_weight_names(model: dict[str, Any]) -> set[str]:

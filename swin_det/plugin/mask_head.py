@@ -2,10 +2,10 @@
 
 import torch
 
+from swin_det.plugin.classes import COCO_CLASSES
+
 from mmdet.models.roi_heads.mask_heads import FCNMaskHead
 from mmdet.registry import MODELS
-
-_COCO_CLASSES = 80
 
 
 @MODELS.register_module()
@@ -17,4 +17,4 @@ class FewClassMaskHead(FCNMaskHead):
     def init_weights(self) -> None:
         super().init_weights()
         with torch.no_grad():
-            self.conv_logits.weight *= min(self.conv_logits.out_channels / _COCO_CLASSES, 1) ** 0.5
+            self.conv_logits.weight *= min(self.conv_logits.out_channels / COCO_CLASSES, 1) ** 0.5
