@@ -46,7 +46,13 @@ def narrowed(name, folder):
     return folder / "narrow.py"
 
 
-@pytest.mark.parametrize("amp", [False, True], ids=["fp32", "amp"])
+has_16_bits = torch.cuda.is_available() or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+needs_16_bits = pytest.mark.skipif(not has_16_bits, reason="emulated bf16 takes minutes")
+
+
+@pytest.mark.parametrize(
+    "amp", [False, pytest.param(True, marks=needs_16_bits)], ids=["fp32", "amp"]
+)
 @pytest.mark.parametrize("name", FAMILIES)
 def test_trains_a_step_and_predicts(name, amp, shapes, tmp_path, monkeypatch):
     gradients = {}

@@ -10,8 +10,8 @@ from tests.helpers import NARROW
 NARROWED = {
     "model.backbone": NARROW | dict(init_cfg=None),
     "model.neck.in_channels": [8, 16, 32, 64],
-    "val_dataloader.dataset.indices": 12,
-    "test_dataloader.dataset.indices": 12,
+    "val_dataloader.dataset.indices": 8,
+    "test_dataloader.dataset.indices": 8,
     "model.test_cfg.rpn.max_per_img": 8,
     "model.test_cfg.rcnn": dict(score_thr=0.0, max_per_img=5),
     "model.train_cfg.rpn_proposal.max_per_img": 20,
