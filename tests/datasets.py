@@ -28,3 +28,13 @@ def for_each(section, change):
 
 def first(section, **fields):
     return lambda contents: contents[section][0].update(fields)
+
+
+def renumbered(new_id):
+    def edit(contents):
+        for section in ("images", "categories", "annotations"):
+            for record in contents[section]:
+                for field in record.keys() & {"id", "image_id", "category_id"}:
+                    record[field] = new_id(record[field])
+
+    return edit

@@ -63,3 +63,16 @@ def test_cascade_heads():
         assert head.norm_cfg["type"] == "SyncBN"
         assert head.reg_decoded_bbox and head.fc_reg.out_features == 4 * 80
         assert (type(head.loss_bbox).__name__, head.loss_bbox.loss_weight) == ("GIoULoss", 10)
+
+
+def test_the_recipe_for_small_sets_spares_the_backbone():
+    cfg = load_config("mask_rcnn_swin_t_finetune")
+    with torch.device("meta"):
+        model = build_detector(cfg.model)
+    optimizer = build_optim_wrapper(model, cfg.optim_wrapper).optimizer
+    groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
+    for key, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            share = 0.25 if key.startswith("backbone") else 1
+            assert groups[id(parameter)]["lr"] == share * cfg.optim_wrapper.optimizer.lr
+            assert (groups[id(parameter)]["weight_decay"] == 0) == ("norm" in key or "table" in key)

@@ -6,6 +6,7 @@ from pathlib import Path
 from mmengine.config import DictAction
 
 from swin_det import __version__
+from swin_det.scoring.coco import SCORERS
 from swin_det.workflows.convert import TARGETS
 
 
@@ -21,6 +22,9 @@ def build_parser() -> ArgumentParser:
 
     train = commands.add_parser("train", help="train a detector")
     _add_shared(train)
+    train.add_argument("--train-file", metavar="FILE", help="where --data has several")
+    train.add_argument("--val-images", metavar="DIR", help="where they lie apart from --images")
+    train.add_argument("--tensorboard", action="store_true", help="also log to TensorBoard")
     train.add_argument(
         "--epochs", type=_positive, metavar="N", help="also scales the warm-up and the rate steps"
     )
@@ -46,6 +50,18 @@ def build_parser() -> ArgumentParser:
     test.add_argument("--show-dir", metavar="DIR", help="draw truth and predictions side by side")
     test.add_argument("--out", metavar="FILE.pkl", help="save the predictions as mmdet does")
 
+    score = commands.add_parser("eval", help="score a COCO results file")
+    score.add_argument("truth", metavar="TRUTH.json")
+    score.add_argument("results", metavar="RESULTS.json", help="or a second annotation file")
+    _add_scorer(score)
+    _add_json(score)
+
+    check = commands.add_parser("check", help="count a data set's labels and list its problems")
+    check.add_argument("data", metavar="DIR|FILE.json")
+    _add_images(check)
+    check.add_argument("--draw", metavar="DIR", help="draw the labels over sample photos")
+    _add_json(check)
+
     convert = commands.add_parser("convert", help="change a checkpoint's layout")
     convert.add_argument("source", metavar="SOURCE", help="a file, folder, URL or hf://owner/name")
     convert.add_argument("target", metavar="TARGET", help="a new .pth or .safetensors file")
@@ -55,12 +71,24 @@ def build_parser() -> ArgumentParser:
     _add_config(info)
     _add_image_size(info, "default: 1280 800, as in the published figures")
     info.add_argument("--plots", type=Path, metavar="DIR", help="draw windows, masks and positions")
-    info.add_argument("--json", action="store_true", help="print the figures as JSON alone")
+    _add_json(info)
     return parser
 
 
 def _add_config(parser: ArgumentParser) -> None:
     parser.add_argument("config", metavar="CONFIG", help="a path, or the name of a shipped config")
+
+
+def _add_json(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the result as JSON alone")
+
+
+def _add_images(parser: ArgumentParser) -> None:
+    parser.add_argument("--images", metavar="DIR", help="the photos' folder, if it is not found")
+
+
+def _add_scorer(parser: ArgumentParser) -> None:
+    parser.add_argument("--scorer", choices=SCORERS, help="hotcoco is faster, and an extra")
 
 
 def _add_image_size(parser: ArgumentParser, text: str) -> None:
@@ -72,6 +100,9 @@ def _add_image_size(parser: ArgumentParser, text: str) -> None:
 def _add_shared(parser: ArgumentParser) -> None:
     _add_config(parser)
     parser.add_argument("--data", metavar="DIR", help="a COCO-format folder; sets the classes too")
+    parser.add_argument("--val-file", metavar="FILE", help="the annotation file to score on")
+    _add_images(parser)
+    _add_scorer(parser)
     _add_image_size(parser, "the largest sides of a photo; training sizes scale with them")
     parser.add_argument("--batch-size", type=_positive, metavar="N", help="photos a process")
     parser.add_argument("--work-dir", metavar="DIR", help="default: under work_dirs/")

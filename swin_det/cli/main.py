@@ -2,21 +2,26 @@
 
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from dataclasses import asdict
+from io import TextIOWrapper
 from typing import Any
 
 import torch.distributed
 
 from swin_det.cli.arguments import build_parser
-from swin_det.cli.printing import print_scores, summary_tables
+from swin_det.cli.printing import check_json, check_text, print_scores, summary_tables
 from swin_det.compat.mmcv_ops.common import MissingOpError
+from swin_det.data.problems import refuse_errors
 from swin_det.errors import InputError
+from swin_det.workflows.check import check
 from swin_det.workflows.convert import convert
 from swin_det.workflows.demo import PICTURES, demo
 from swin_det.workflows.evaluate import evaluate
 from swin_det.workflows.info import info
+from swin_det.workflows.report import REPORT
+from swin_det.workflows.score import score
 from swin_det.workflows.train import train
 
 _USER_MISTAKE = 2
@@ -24,6 +29,8 @@ _INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, TextIOWrapper):  # a name that the terminal lacks is no cause to stop
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = build_parser()
     try:
         options = vars(parser.parse_args(argv))
@@ -45,15 +52,30 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(command: str, options: dict[str, Any]) -> None:
+    as_json = options.pop("json", False)
     if command == "demo":
         print_scores(demo(**options))
         print(f"Truth (left) beside predictions (right): {options['work_dir'] / PICTURES}")
+        print(f"Curves and mistakes: {options['work_dir'] / REPORT}")
+    elif command == "check":
+        _check(options, as_json)
+    elif command == "eval" and as_json:
+        print(json.dumps(score(**options), indent=2))
     elif command == "convert":
         print(convert(**options))
     elif command == "info":
-        as_json = options.pop("json")
         with redirect_stdout(sys.stderr):  # mmengine logs to standard output
             summary = info(**options)
         print(json.dumps(asdict(summary), indent=2) if as_json else summary_tables(summary))
     else:
-        print_scores(train(**options) if command == "train" else evaluate(**options))
+        scoring: dict[str, Callable[..., Any]] = dict(train=train, test=evaluate, eval=score)
+        print_scores(scoring[command](**options))
+
+
+def _check(options: dict[str, Any], as_json: bool) -> None:
+    files = check(**options)
+    print(
+        json.dumps(check_json(files), indent=2) if as_json else "\n\n".join(map(check_text, files))
+    )
+    errors = [problem for file in files for problem in file.problems if problem.severity == "error"]
+    refuse_errors(errors)

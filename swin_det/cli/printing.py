@@ -1,19 +1,58 @@
 """Results as text."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
 
 from mmengine.dist import master_only
 from terminaltables import AsciiTable
 
+from swin_det.errors import printable
+from swin_det.scoring.coco import SIZES
+from swin_det.scoring.tables import score_tables
+from swin_det.workflows.check import FileSummary
 from swin_det.workflows.info import Summary
 
 
 @master_only
-def print_scores(metrics: Mapping[str, float]) -> None:
-    for title, kind in (("Box", "bbox"), ("Mask", "segm")):
-        keys = {name: f"coco/{kind}_{name}" for name in ("mAP", "mAP_50", "mAP_75")}
-        if scores := [f"{name} {metrics[key]:.3f}" for name, key in keys.items() if key in metrics]:
-            print(f"{title:<5}", "  ".join(scores))
+def print_scores(metrics: Mapping[str, float | None]) -> None:
+    for heading, *rows in score_tables(metrics):
+        print(_table(heading, rows))
+
+
+def check_text(summary: FileSummary) -> str:
+    rows = [
+        [name, str(count), *map(str, summary.sizes[name].values())]
+        for name, count in summary.classes.items()
+    ]
+    counts = (
+        f"{summary.images} photos ({summary.empty_images} with no objects), {summary.instances} "
+        f"objects ({summary.masks} with masks, {summary.crowds} crowds)"
+    )
+    return "\n".join(
+        [
+            printable(f"{summary.file}, with photos in {summary.photos}"),
+            counts,
+            _table(["Class", "Objects", *map(str.title, SIZES)], rows),
+            *(f"note: {note}" for note in summary.notes),
+            *([f"{p.severity}: {p}" for p in summary.problems] or ["No problems."]),
+        ]
+    )
+
+
+def check_json(summaries: Sequence[FileSummary]) -> dict[str, Any]:
+    """One file's summary, or the totals of several with each one under `files`."""
+    files = [asdict(summary) for summary in summaries]
+    if len(files) == 1:
+        return files[0]
+    names = dict.fromkeys(name for file in files for name in file["classes"])
+    return dict(
+        images=sum(file["images"] for file in files),
+        instances=sum(file["instances"] for file in files),
+        classes={name: sum(file["classes"].get(name, 0) for file in files) for name in names},
+        problems=[problem for file in files for problem in file["problems"]],
+        files=files,
+    )
 
 
 def summary_tables(summary: Summary) -> str:
@@ -42,8 +81,8 @@ def summary_tables(summary: Summary) -> str:
 
 
 def _table(heading: list[str], rows: list[list[str]]) -> str:
-    table = AsciiTable([heading, *rows])
-    table.justify_columns = dict.fromkeys(range(1, len(heading)), "right")
+    table = AsciiTable([heading, *([printable(cell) for cell in row] for row in rows)])
+    table.justify_columns = {n: "right" for n, title in enumerate(heading) if n and title}
     return table.table
 
 

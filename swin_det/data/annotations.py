@@ -1,169 +1,169 @@
-"""Read a COCO annotation file, for training and scoring alike."""
+"""The one reader of COCO annotation files, for training, scoring and `check` alike."""
 
-import json
-from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+import gc
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from itertools import count
-from math import isfinite
 from pathlib import Path
-from typing import Any
 
-from pycocotools import mask as rle
+from swin_det.data.images import attach_photos, read_images
+from swin_det.data.instances import read_instances
+from swin_det.data.problems import Problem, Problems, refuse_errors
+from swin_det.data.values import (
+    Id,
+    Position,
+    Record,
+    as_id,
+    as_name,
+    id_order,
+    is_records,
+    read_json,
+)
+from swin_det.errors import InputError
 
-from swin_det.errors import InputError, some_of
-
-Record = dict[str, Any]
+_BACKGROUND = "background"
+_shared: dict[tuple[Path, Path | None], "Annotations"] | None = None
 
 
 @dataclass(frozen=True)
 class Annotations:
+    """All ids are the file's own."""
+
     path: Path
     images: list[Record]
-    instances: list[Record]  # numbered from 1; the file's own id is under "source_id"
-    categories: dict[int, str]  # id to name; names are distinct
+    instances: list[Record]
+    categories: dict[Id, str]  # one id for each class
+    all_categories: dict[Id, str]  # also those that repeat a name or only group others
+    problems: list[Problem]
 
     @property
     def classes(self) -> tuple[str, ...]:
         """The names in order of id, as COCO-trained models number them."""
-        return tuple(name for _, name in sorted(self.categories.items()))
+        return tuple(self.categories[key] for key in sorted(self.categories, key=id_order))
 
-    def category_ids(self, classes: Sequence[str]) -> list[int]:
+    @property
+    def has_masks(self) -> bool:
+        return any(instance["segmentation"] for instance in self.instances)
+
+    def category_ids(self, classes: Sequence[str]) -> list[Id]:
         """This file's id for each class; one that it lacks gets an unused id."""
         ids = {name: category for category, name in self.categories.items()}
-        unused = count(max(self.categories) + 1)
-        return [ids[name] if name in ids else next(unused) for name in classes]
+        unused = count(max((k for k in self.all_categories if isinstance(k, int)), default=0) + 1)
+        return [ids[name] if name in ids else next(unused) for name in map(as_name, classes)]
 
+    def by_image(self) -> dict[Id, list[Record]]:
+        grouped: dict[Id, list[Record]] = {image["id"]: [] for image in self.images}
+        for instance in self.instances:
+            grouped[instance["image_id"]].append(instance)
+        return grouped
 
-def refuse_problems(path: Path, problems: Mapping[str, Sequence[object]]) -> None:
-    """Raise one error for all the problems, which map a kind to the records that have it."""
-    if lines := [f"  {kind}: {some_of(items)}" for kind, items in problems.items() if items]:
-        raise InputError("\n".join([f"{path} cannot be used until these are mended.", *lines]))
-
-
-def read_annotations(path: Path) -> Annotations:
-    contents = _read_json(path)
-    problems: dict[str, list[object]] = defaultdict(list)
-
-    def valid(section: str, rules: Mapping[str, tuple[Callable[[Any], bool], str]]) -> list[Record]:
-        records = []
-        for position, record in enumerate(contents[section]):
-            broken = [field for field, (holds, _) in rules.items() if not holds(record.get(field))]
-            for field in broken:
-                label = f"id {record['id']!r}" if "id" in record else f"position {position}"
-                problems[f"{section} whose {field!r} is not {rules[field][1]}"].append(label)
-            if not broken:
-                records.append(record)
-        return records
-
-    whole_id, side = (_is_whole, "a whole number"), (_is_side, "a whole number above 0")
-    images = valid(
-        "images", dict(id=whole_id, file_name=(_is_text, "text"), width=side, height=side)
-    )
-    categories = valid("categories", dict(id=whole_id, name=(_is_text, "text")))
-    for section, records in (("images", images), ("categories", categories)):
-        uses = Counter(record["id"] for record in records)
-        problems[f"ids that several {section} share"] = [key for key, n in uses.items() if n > 1]
-    refuse_problems(path, problems)  # each of these would echo in many annotations
-
-    for image in images:
-        image.update({field: int(image[field]) for field in ("id", "width", "height")})
-        image["file_name"] = image["file_name"].replace("\\", "/")
-    image_of = {image["id"]: image for image in images}
-    # Categories of one name are one class, under the first of their ids.
-    id_of_name: dict[str, int] = {}
-    merged = {c["id"]: id_of_name.setdefault(c["name"].strip(), int(c["id"])) for c in categories}
-
-    instances = valid(
-        "annotations",
-        dict(
-            image_id=(lambda key: _is_whole(key) and key in image_of, "the id of an image"),
-            category_id=(lambda key: _is_whole(key) and key in merged, "the id of a category"),
-            bbox=(_is_box, "[x, y, width, height], with no negative side"),
-            segmentation=(_is_mask_or_absent, "polygons of three points or more, or RLE"),
-            iscrowd=(lambda flag: flag in (None, 0, 1), "0 or 1"),
-        ),
-    )
-    for number, instance in enumerate(instances, start=1):
-        image = image_of[instance["image_id"]]
-        instance.update(
-            source_id=instance.get("id", number),
-            id=number,  # pycocotools takes id 0 for "unmatched", and needs each to be distinct
-            image_id=image["id"],
-            category_id=merged[instance["category_id"]],
-            iscrowd=int(instance.get("iscrowd") or 0),
+    def only(self, image_ids: set[Id]) -> "Annotations":
+        return replace(
+            self,
+            images=[image for image in self.images if image["id"] in image_ids],
+            instances=[item for item in self.instances if item["image_id"] in image_ids],
         )
-        mask = instance.get("segmentation")
-        if isinstance(mask, dict) and mask["size"] != [image["height"], image["width"]]:
-            problems["annotations whose RLE is not of their image's size"].append(
-                f"id {instance['source_id']!r}"
-            )
-        elif not (_is_number(instance.get("area")) and instance["area"] > 0):
-            instance["area"] = _area(instance, image)
-    refuse_problems(path, problems)
-    return Annotations(path, images, instances, {key: name for name, key in id_of_name.items()})
 
 
-def _read_json(path: Path) -> dict[str, list[Record]]:
+def read_annotations(path: Path, photos: Path | None = None) -> Annotations:
+    """With `photos`, each image is found there and checked against its header."""
+    annotations = inspect_annotations(path, photos)
+    refuse_errors(annotations.problems)
+    return annotations
+
+
+def inspect_annotations(path: Path, photos: Path | None = None) -> Annotations:
+    """Like `read_annotations`, but lists errors in place of raising them."""
+    key = (path.absolute(), photos and photos.absolute())
+    cache = {} if _shared is None else _shared
+    if key not in cache:
+        with _without_collection():
+            cache[key] = parse_annotations(read_json(path), path, photos)
+    return cache[key]
+
+
+@contextmanager
+def reading_once() -> Iterator[None]:
+    """Share each file among the checks, the data sets and the metrics that are built within."""
+    global _shared
+    _shared = {}
     try:
-        contents = json.loads(path.read_bytes())
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not JSON in UTF-8 ({error}). Export it again.") from error
+        yield
+    finally:
+        _shared = None
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Python's cycle collector would walk COCO's millions of lists again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def parse_annotations(contents: object, path: Path, photos: Path | None = None) -> Annotations:
     if not isinstance(contents, dict):
         raise InputError(f"{path} is not a COCO annotation file: it is not a JSON object.")
-    contents.setdefault("annotations", [])  # COCO's test-dev files have none
+    contents["annotations"] = contents.get("annotations") or []  # COCO's test-dev files have none
     for section in ("images", "categories", "annotations"):
         records = contents.get(section)
-        is_list = isinstance(records, list) and all(isinstance(item, dict) for item in records)
-        if not is_list or not (records or section == "annotations"):
+        if not is_records(records) or not (records or section == "annotations"):
             raise InputError(f"{path} is not a COCO annotation file: it has no list of {section}.")
-    return contents
+
+    problems = Problems(path)
+    images = read_images(contents["images"], problems)
+    if photos is not None:
+        attach_photos(list(images.values()), photos, path, problems)
+    names = _read_categories(contents["categories"], problems)
+    instances = read_instances(contents["annotations"], images, names, problems)
+    classes = _settle_classes(contents["categories"], names, instances, problems)
+    return Annotations(path, list(images.values()), instances, classes, names, problems.found())
 
 
-def _area(instance: Record, image: Record) -> float:
-    mask = instance.get("segmentation")
-    if not mask:
-        return float(instance["bbox"][2] * instance["bbox"][3])
-    if isinstance(mask, list):
-        mask = rle.merge(rle.frPyObjects(mask, image["height"], image["width"]))
-    elif isinstance(mask["counts"], list):
-        mask = rle.frPyObjects(mask, image["height"], image["width"])
-    return float(rle.area(mask))
+def _read_categories(records: list[Record], problems: Problems) -> dict[Id, str]:
+    names: dict[Id, str] = {}
+    for position, record in enumerate(records, start=1):
+        key, name = as_id(record.get("id")), as_name(record.get("name"))
+        if key is None or name is None:
+            problems.error(
+                "categories with no id or no name",
+                str(Position(position)),
+                "Give each both.",
+            )
+        if key is not None and names.setdefault(key, name or "") != (name or ""):
+            remedy = "Give each class an id of its own, in its annotations too."
+            problems.error("ids that several categories share", repr(key), remedy)
+    return names
 
 
-def _is_number(value: Any) -> bool:
-    return type(value) in (int, float) and isfinite(value)
+def _settle_classes(
+    records: list[Record], names: dict[Id, str], instances: list[Record], problems: Problems
+) -> dict[Id, str]:
+    """Categories of one name are one class, under its most used id. An unused category is no
+    class if it only heads others, as in Roboflow's files, or stands for the background."""
+    uses = Counter(instance["category_id"] for instance in instances)
+    parents = {
+        parent
+        for record in records
+        if (parent := as_name(record.get("supercategory"))) != as_name(record.get("name"))
+    }
+    id_of_name: dict[str, Id] = {}
+    for key in sorted(names, key=lambda key: -uses[key]):
+        if uses[key] or not (names[key] in parents or names[key].strip("_").lower() == _BACKGROUND):
+            id_of_name.setdefault(names[key], key)
+    if len({names[key] for key in uses}) < len(uses):
+        for instance in instances:
+            instance["category_id"] = id_of_name[names[instance["category_id"]]]
 
-
-def _are_numbers(values: Any) -> bool:
-    try:
-        return isinstance(values, list) and isfinite(sum(values))  # quick on millions of points
-    except TypeError:
-        return False
-
-
-def _is_whole(value: Any) -> bool:
-    return _is_number(value) and value == int(value)
-
-
-def _is_side(value: Any) -> bool:
-    return _is_whole(value) and value > 0
-
-
-def _is_text(value: Any) -> bool:
-    return isinstance(value, str) and value.strip() != ""
-
-
-def _is_box(value: Any) -> bool:
-    return _are_numbers(value) and len(value) == 4 and min(value[2:]) >= 0
-
-
-def _is_mask_or_absent(value: Any) -> bool:
-    if isinstance(value, dict):
-        counts = value.get("counts")
-        return _are_numbers(value.get("size")) and (_is_text(counts) or _are_numbers(counts))
-    if isinstance(value, list):
-        return all(_are_numbers(part) and len(part) >= 6 and len(part) % 2 == 0 for part in value)
-    return value is None
+    single = {instance["category_id"] for instance in instances if not instance["iscrowd"]}
+    for name, key in id_of_name.items():
+        if uses[key] and key not in single:
+            remedy = "Crowds are neither trained on nor scored; set iscrowd to 0 on single objects."
+            problems.warn("classes whose every annotation is a crowd", repr(name), remedy)
+    return {key: name for name, key in id_of_name.items()}

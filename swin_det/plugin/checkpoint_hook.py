@@ -79,7 +79,9 @@ class LastAndBestHook(Hook):
         key = next(iter(metrics)) if self.save_best == "auto" else self.save_best
         if key not in metrics:
             raise InputError(f"save_best={key!r} is not one of the metrics: {', '.join(metrics)}.")
-        if self._best_metrics is None or metrics[key] > self._best_metrics[key]:
+        # With nothing to score, as when no validation photo has a label, the latest is kept.
+        best = (self._best_metrics or {}).get(key)
+        if best is None or (metrics[key] is not None and metrics[key] > best):
             self._best_metrics = metrics
             contents = _model_contents(runner, runner.epoch, runner.iter)
             contents["meta"]["metrics"] = metrics

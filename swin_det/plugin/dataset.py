@@ -1,74 +1,130 @@
 """mmdet's COCO data set over our reader."""
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import cv2
+import numpy as np
+import torch
 from mmengine.logging import print_log
 
 from swin_det.data.annotations import read_annotations
-from swin_det.errors import InputError, some_of
+from swin_det.data.holdout import Part, part_of
+from swin_det.data.masks import outline_of
+from swin_det.data.photos import read_photo
+from swin_det.data.values import Id
+from swin_det.errors import InputError, printable, some_of
 
+from mmcv.transforms import LoadImageFromFile
 from mmdet.datasets import CocoDataset
-from mmdet.registry import DATASETS
+from mmdet.registry import DATASETS, TRANSFORMS
+
+
+@TRANSFORMS.register_module()
+class LoadPhoto(LoadImageFromFile):
+    """Reads a photo the way that its labels were drawn, and names one that is corrupt. OpenCV
+    would fill the rest of a cut-off file with grey."""
+
+    def transform(self, results: dict[str, Any]) -> dict[str, Any] | None:
+        if self.color_type != "color" or self.backend_args or self.ignore_empty:
+            return super().transform(results)
+        photo = read_photo(Path(results["img_path"]), results.get("as_stored", False))
+        photo = cv2.cvtColor(photo, cv2.COLOR_RGB2BGR)
+        results["img"] = photo.astype(np.float32) if self.to_float32 else photo
+        results["img_shape"] = results["ori_shape"] = photo.shape[:2]
+        return results
 
 
 @DATASETS.register_module()
 class NamedCocoDataset(CocoDataset):
-    """Labels follow the names in `metainfo["classes"]`; mmdet's follow the order of the file."""
+    """Labels follow the names in `metainfo["classes"]`; mmdet's follow the order of the file.
+    `part` takes the "train" or the "val" photos of a file that serves for both."""
+
+    def __init__(
+        self, *args: Any, pipeline: Sequence[Any] = (), part: Part | None = None, **options: Any
+    ) -> None:
+        self._part = part
+        loading = ("LoadImageFromFile", "mmcv.LoadImageFromFile", "mmdet.LoadImageFromFile")
+        steps = [
+            {**step, "type": LoadPhoto}
+            if isinstance(step, dict) and step["type"] in loading
+            else step
+            for step in pipeline
+        ]
+        super().__init__(*args, pipeline=steps, **options)
 
     def load_data_list(self) -> list[dict[str, Any]]:
-        annotations = read_annotations(Path(self.ann_file))
+        # Without a folder of its own on this machine, a photo's name is taken as it stands.
+        folder = self.data_prefix.get("img")
+        root = Path(folder) if folder and not self.backend_args else None
+        annotations = part_of(read_annotations(Path(self.ann_file), root), self._part)
         classes = self.metainfo["classes"]
         self.cat_ids = annotations.category_ids(classes)
         self.cat2label = {category: label for label, category in enumerate(self.cat_ids)}
-        self.cat_img_map: dict[int, list[int]] = {category: [] for category in self.cat_ids}
+        self.cat_img_map: dict[Id, list[Id]] = {category: [] for category in self.cat_ids}
 
         unknown = set()
-        by_image: dict[int, list[dict[str, Any]]] = {
-            image["id"]: [] for image in annotations.images
-        }
         for instance in annotations.instances:
             if instance["category_id"] in self.cat2label:
-                by_image[instance["image_id"]].append(instance)
                 self.cat_img_map[instance["category_id"]].append(instance["image_id"])
             else:
                 unknown.add(annotations.categories[instance["category_id"]])
         if unknown:
             names = some_of(map(repr, sorted(unknown)))
-            if not any(by_image.values()):
+            if not any(self.cat_img_map.values()):
                 raise InputError(
                     f"{self.ann_file} labels {names}, but the model's classes are "
                     f"{some_of(map(repr, classes))}. Use data with the same class names."
                 )
             self._warn(f"its labels of {names} are left out, as the model has no such class.")
 
-        photos = [
-            self.parse_data_info(
-                dict(
-                    raw_img_info=image | {"img_id": image["id"]}, raw_ann_info=by_image[image["id"]]
-                )
-            )
-            for image in annotations.images
-        ]
-        dropped = sum(map(len, by_image.values())) - sum(len(p["instances"]) for p in photos)
-        if dropped and not self.test_mode:
-            self._warn(
-                f"{dropped} boxes are not trained on: each is under a pixel wide or high, "
-                "outside its photo, or marked 'ignore'."
-            )
-        return photos
+        labels = annotations.by_image()
+        return [self._describe(image, labels[image["id"]]) for image in annotations.images]
+
+    def _describe(self, image: dict[str, Any], labels: list[dict[str, Any]]) -> dict[str, Any]:
+        raw = dict(raw_img_info=image | {"img_id": image["id"]}, raw_ann_info=labels)
+        photo = self.parse_data_info(raw)
+        photo["img_path"] = image.get("path", photo["img_path"])
+        return photo | {"as_stored": True} if image.get("as_stored") else photo
 
     def filter_data(self) -> list[dict[str, Any]]:
         kept = super().filter_data()
-        if not kept:
+        objects = (item for photo in kept for item in photo["instances"] if not item["ignore_flag"])
+        if not self.test_mode and not any(objects):
             raise InputError(
-                f"{self.ann_file} has no photo to use. Training needs photos with objects, whose "
-                f"sides pass filter_cfg={self.filter_cfg}."
+                f"{self.ann_file} has no object to train on. It needs labels that are not crowds, "
+                f"on photos whose sides pass filter_cfg={self.filter_cfg}."
             )
         if skipped := len(self.data_list) - len(kept):
             self._warn(f"filter_cfg leaves out {skipped} photos that are empty or too small.")
         return kept
 
+    def prepare_data(self, index: int) -> Any:
+        """A label with no mask passes through the pipeline with its box for one, and comes out
+        with `has_mask` false. Its class number, inverted, carries that through crops."""
+        photo = self.get_data_info(index)
+        lacking = [item for item in photo["instances"] if "mask" not in item]
+        is_marked = lacking and self._packs_last()
+        for item in lacking:
+            left, top, right, bottom = item["bbox"]
+            item["mask"] = outline_of((left, top, right - left, bottom - top))
+            item["bbox_label"] = ~item["bbox_label"] if is_marked else item["bbox_label"]
+        packed = self.pipeline(photo)
+        if is_marked and packed is not None:
+            sample = packed["data_samples"]
+            for instances in (sample.gt_instances, sample.ignored_instances):
+                if "labels" in instances:
+                    instances.has_mask = instances.labels >= 0
+                    instances.labels = torch.maximum(instances.labels, ~instances.labels)
+        return packed
+
+    def _packs_last(self) -> bool:
+        """And no step before it mixes in other photos' labels, or looks a class up."""
+        names = [type(step).__name__ for step in self.pipeline.transforms]
+        is_plain = not any(name.startswith(("Cached", "Albu", "InstaBoost")) for name in names)
+        return names[-1:] == ["PackDetInputs"] and is_plain
+
     def _warn(self, message: str) -> None:
-        print_log(f"{self.ann_file}: {message}", "current", logging.WARNING)
+        print_log(printable(f"{self.ann_file}: {message}"), "current", logging.WARNING)

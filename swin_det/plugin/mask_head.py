@@ -1,6 +1,9 @@
-"""mmdet's mask head, with a start that does not depend on the number of classes."""
+"""mmdet's mask head, fitted to small sets of one's own."""
+
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from swin_det.plugin.classes import COCO_CLASSES
 
@@ -18,3 +21,29 @@ class FewClassMaskHead(FCNMaskHead):
         super().init_weights()
         with torch.no_grad():
             self.conv_logits.weight *= min(self.conv_logits.out_channels / COCO_CLASSES, 1) ** 0.5
+
+    def loss_and_target(
+        self,
+        mask_preds: Tensor,  # [RoIs, classes, 28, 28]
+        sampling_results: list[Any],
+        batch_gt_instances: list[Any],
+        rcnn_train_cfg: Any,
+    ) -> dict[str, Any]:
+        """Objects that were labelled with a box alone stay out of the loss."""
+        if not any("has_mask" in truth for truth in batch_gt_instances):
+            return super().loss_and_target(
+                mask_preds, sampling_results, batch_gt_instances, rcnn_train_cfg
+            )
+        targets = self.get_targets(sampling_results, batch_gt_instances, rcnn_train_cfg)
+        labels = torch.cat([sampled.pos_gt_labels for sampled in sampling_results])
+        counts = torch.cat(
+            [
+                truth.get("has_mask", truth.labels >= 0)[sampled.pos_assigned_gt_inds]
+                for truth, sampled in zip(batch_gt_instances, sampling_results, strict=True)
+            ]
+        )
+        loss = mask_preds[:0].sum()  # keeps the head in the graph, as DDP requires
+        if counts.any():
+            channels = labels[counts] * (not self.class_agnostic)
+            loss = self.loss_mask(mask_preds[counts], targets[counts], channels)
+        return dict(loss_mask=dict(loss_mask=loss), mask_targets=targets)

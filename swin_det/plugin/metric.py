@@ -1,51 +1,141 @@
-"""mmdet's COCO metric over our reader."""
+"""mmdet's COCO metric over our reader and scorer."""
 
+import json
+import logging
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from mmengine.logging import print_log
 
-from swin_det.data.annotations import read_annotations
+from swin_det.data.annotations import Annotations, read_annotations
+from swin_det.data.values import Record
+from swin_det.scoring.coco import (
+    BY_CLASS,
+    FIGURES,
+    KINDS,
+    SCORERS,
+    Evaluation,
+    Metrics,
+    Numbered,
+    load_scorer,
+    score_detections,
+)
 
 from mmdet.datasets.api_wrappers import COCO
 from mmdet.evaluation import CocoMetric
 from mmdet.registry import METRICS
 
-_DEFAULT_ITEMS = ("mAP", "mAP_50", "mAP_75", "mAP_s", "mAP_m", "mAP_l")
+_DECIMALS = 3  # as mmdet reports them
+
+
+def is_standard_coco(options: Mapping[str, Any]) -> bool:
+    """Whether the metric's options ask for COCO's own protocol."""
+    kinds = options.get("metric", "bbox")
+    return (
+        set([kinds] if isinstance(kinds, str) else kinds) <= KINDS.keys()
+        and set(options.get("metric_items") or ()) <= FIGURES.keys()
+        and not any(options.get(key) is not None for key in ("iou_thrs", "proposal_nums"))
+        and not options.get("format_only")
+    )
 
 
 @METRICS.register_module()
 class NamedCocoMetric(CocoMetric):
-    """Matches classes by name, as `NamedCocoDataset` does, and scores no detections as 0."""
+    """Matches classes by name, as `NamedCocoDataset` does, scores no detections as 0, and gives
+    None for a figure that has no labels. `photos` is their folder, for sizes and pictures."""
 
-    def __init__(self, ann_file: str, **options: Any) -> None:
+    metrics: list[str]
+    outfile_prefix: str | None
+
+    def __init__(
+        self, ann_file: str, photos: str | None = None, scorer: str = SCORERS[0], **options: Any
+    ) -> None:
         super().__init__(**options)
-        self._annotations = read_annotations(Path(ann_file))
-        self._coco_api = COCO()  # filled in once the classes are known
+        load_scorer(scorer)
+        self._scorer = scorer
+        self._annotations = read_annotations(Path(ann_file), Path(photos) if photos else None)
+        self._coco_api = COCO()  # or mmdet would look for the truth in each sample
+        self._is_standard = is_standard_coco(options)
+        self.evaluation: Evaluation | None = None  # the latest, on the first process
+        has_boxes_only = self._annotations.instances and not self._annotations.has_masks
+        if "segm" in self.metrics and has_boxes_only and not self.format_only:
+            self.metrics = [kind for kind in self.metrics if kind != "segm"] or ["bbox"]
+            print_log(f"{ann_file} has no masks; scoring boxes alone.", "current", logging.WARNING)
 
-    def compute_metrics(self, results: list[Any]) -> dict[str, float]:
+    def compute_metrics(self, results: list[Any]) -> Metrics:
         classes = self.dataset_meta["classes"]
-        category_of_label = self._annotations.category_ids(classes)
-        # pycocotools orders its per-class results by id, and mmdet reads them by label.
-        self.cat_ids = sorted(category_of_label)
-        relabel = np.searchsorted(self.cat_ids, category_of_label)
-        results = [
-            (truth, found | {"labels": relabel[found["labels"]]}) for truth, found in results
-        ]
+        truth = self._annotations.only({found["img_id"] for _, found in results})
+        detections = [item for _, found in results for item in self._detections(found)]
+        if self.outfile_prefix is not None:
+            self._write(detections, "masks" in results[0][1])
+        if self.format_only:
+            return {}
+        if not self._is_standard:
+            return self._score_as_mmdet(truth, results)
 
-        self._coco_api.dataset = dict(
-            info={},
-            images=self._annotations.images,
-            annotations=[dict(item) for item in self._annotations.instances],  # scoring edits them
-            categories=[
-                dict(id=category, name=name)
-                for category, name in zip(category_of_label, classes, strict=True)
-            ],
-        )
+        self.evaluation = score_detections(truth, detections, classes, self.metrics, self._scorer)
+        scores = {k: v and round(v, _DECIMALS) for k, v in self.evaluation.metrics.items()}
+        by_class = {
+            f"{name}_precision": scores[f"{self.metrics[-1]}_{BY_CLASS}{name}"] for name in classes
+        }
+        if self.metric_items:
+            keys = [f"{kind}_{item}" for kind in self.metrics for item in self.metric_items]
+            scores = {key: scores[key] for key in keys}
+        return scores | by_class if self.classwise else scores
+
+    def _detections(self, found: Record) -> list[Record]:
+        category_ids = self._annotations.category_ids(self.dataset_meta["classes"])
+        detections = []
+        for index, label in enumerate(found["labels"]):
+            item = dict(
+                image_id=found["img_id"],
+                category_id=category_ids[label],
+                bbox=self.xyxy2xywh(found["bboxes"][index]),
+                score=float(found["scores"][index]),
+                segmentation=found["masks"][index] if "masks" in found else None,
+            )
+            if "mask_scores" in found:
+                item["mask_score"] = float(found["mask_scores"][index])
+            detections.append(item)
+        return detections
+
+    def _write(self, detections: list[Record], has_masks: bool) -> None:
+        """mmdet's two files. A class that the truth lacks has no id there, so it is named."""
+        classes = self.dataset_meta["classes"]
+        name_of = dict(zip(self._annotations.category_ids(classes), classes, strict=True))
+        boxes, masks = [], []
+        for item in detections:
+            box = {key: item[key] for key in ("image_id", "bbox", "score", "category_id")}
+            if item["category_id"] not in self._annotations.categories:
+                box["category_name"] = name_of[item["category_id"]]
+            boxes.append(box)
+            score = item.get("mask_score", item["score"])
+            masks.append(box | dict(segmentation=item["segmentation"], score=score))
+        Path(f"{self.outfile_prefix}.json").parent.mkdir(parents=True, exist_ok=True)
+        for kind, records in (
+            dict(bbox=boxes, segm=masks) if has_masks else dict(bbox=boxes)
+        ).items():
+            Path(f"{self.outfile_prefix}.{kind}.json").write_text(
+                json.dumps(records, default=bytes.decode)
+            )
+
+    def _score_as_mmdet(self, truth: Annotations, results: list[Any]) -> Metrics:
+        """For its options beyond COCO's protocol: proposals, and other thresholds."""
+        numbered = Numbered(truth, [], self.dataset_meta["classes"])
+        self._coco_api = COCO()
+        self._coco_api.dataset = numbered.labels("segm" if "segm" in self.metrics else "bbox")
         self._coco_api.createIndex()
-
-        scores = super().compute_metrics(results)
-        if self.format_only or any(len(found["labels"]) for _, found in results):
-            return scores
-        items = self.metric_items or _DEFAULT_ITEMS
-        return {f"{kind}_{item}": 0.0 for kind in self.metrics for item in items}
+        self.cat_ids, self.img_ids = self._coco_api.get_cat_ids(), self._coco_api.get_img_ids()
+        results = [(t, f | {"img_id": numbered.image_number[f["img_id"]]}) for t, f in results]
+        prefix, self.outfile_prefix = self.outfile_prefix, None
+        try:
+            scores = super().compute_metrics(results)
+        finally:
+            self.outfile_prefix = prefix
+        if not scores:  # it gives up when nothing was detected
+            return {f"{kind}_mAP": 0.0 for kind in self.metrics}
+        return {
+            key: None if value < 0 or np.isnan(value) else value for key, value in scores.items()
+        }

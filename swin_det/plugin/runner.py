@@ -1,6 +1,7 @@
 """mmengine's runner, with strict and safe loading and a quiet console."""
 
 import logging
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -13,23 +14,29 @@ from swin_det.compat import mmengine_cpu_processes
 from swin_det.errors import InputError, some_of
 from swin_det.plugin.backbone import SwinBackbone
 from swin_det.plugin.classes import class_weight_names
+from swin_det.plugin.console import ProgressHook, tidy_console
+from swin_det.plugin.history import HistoryHook
 from swin_det.weights.layouts import Weights, find_swin, under_prefix
 from swin_det.weights.matching import describe_mismatch
 from swin_det.weights.reading import class_names, read_checkpoint
 
-# How mmengine's long records begin. They go to the log file alone.
-_FILE_ONLY = (
-    "\n------",
-    "Config:",
-    "Hooks will be executed",
-    "paramwise_options",
-    "Distributed training is not used",
-    '"FileClient" will be deprecated',
-    '"HardDiskBackend" is the alias',
-)
-
 
 class SwinDetRunner(Runner):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.already_read: dict[str, dict[str, Any]] = {}  # checkpoints, by their source
+        self.history, self._progress = HistoryHook(), ProgressHook()
+        self.register_hook(self.history)
+        self.register_hook(self._progress)
+
+    def train(self) -> nn.Module:
+        with closing(self._progress):
+            return super().train()
+
+    def test(self) -> dict[str, Any]:
+        with closing(self._progress):
+            return super().test()
+
     def setup_env(self, env_cfg: dict[str, Any]) -> None:
         mmengine_cpu_processes.join_if_on_cpu(self.launcher)
         super().setup_env(env_cfg)
@@ -41,9 +48,7 @@ class SwinDetRunner(Runner):
 
     def build_logger(self, *args: Any, **kwargs: Any) -> MMLogger:
         logger = super().build_logger(*args, **kwargs)
-        for handler in logger.handlers:
-            if not isinstance(handler, logging.FileHandler):
-                handler.addFilter(lambda record: not str(record.msg).startswith(_FILE_ONLY))
+        tidy_console(logger)
         return logger
 
     def dump_config(self) -> None:
@@ -67,7 +72,7 @@ class SwinDetRunner(Runner):
         return self.model.module if is_model_wrapper(self.model) else self.model
 
     def load_checkpoint(self, filename: str, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        checkpoint = read_checkpoint(filename)
+        checkpoint = self.already_read.pop(filename, None) or read_checkpoint(filename)
         self.call_hook("after_load_checkpoint", checkpoint=checkpoint)
         if self._train_loop is not None and not self._resume:
             self._start_from(checkpoint, filename)

@@ -67,6 +67,12 @@ def class_names(checkpoint: dict[str, Any]) -> tuple[str, ...] | None:
     return tuple(names) if isinstance(names, list | tuple) else None
 
 
+def saved_config(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The config of one of our training runs, as data; empty for other checkpoints."""
+    config = checkpoint.get("meta", {}).get("cfg_dict")
+    return config if isinstance(config, dict) else {}
+
+
 def _is_named_tensor(entry: tuple[Any, Any]) -> bool:
     return isinstance(entry[0], str) and isinstance(entry[1], Tensor)
 

@@ -1,14 +1,16 @@
 """Load a config, and build a runner from it, with mistakes reported as such."""
 
+import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from mmengine.config import Config
 
-from swin_det.errors import InputError
+from swin_det.data.problems import Problem
+from swin_det.errors import InputError, printable
 from swin_det.plugin.runner import SwinDetRunner
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -42,12 +44,40 @@ def merge_options(cfg: Config, options: Mapping[str, Any] | None) -> None:
         cfg.merge_from_dict(dict(options or {}))
 
 
-def build_runner(cfg: Config, launcher: str) -> SwinDetRunner:
+class Notes:
+    """What is found out before a run has a log. It goes there, and into the report."""
+
+    def __init__(self) -> None:
+        self.records: list[tuple[int, str]] = []
+
+    def info(self, text: str) -> None:
+        self.records.append((logging.INFO, printable(text)))
+
+    def warn(self, text: str) -> None:
+        self.records.append((logging.WARNING, printable(text)))
+
+    def add_problems(self, problems: Iterable[Problem]) -> None:
+        for problem in problems:
+            self.warn(f"{problem.file}: {problem}")
+
+    def texts(self) -> list[str]:
+        return [text for _, text in self.records]
+
+
+def build_runner(
+    cfg: Config, launcher: str, notes: Notes, checkpoint: dict[str, Any] | None
+) -> SwinDetRunner:
+    """`checkpoint` is the contents of `cfg.load_from`."""
     if launcher == "pytorch" and "RANK" not in os.environ:
         raise InputError("--launcher pytorch needs torchrun: torchrun --nproc-per-node N ...")
     cfg.launcher = launcher
     with blaming(f"Cannot set up a run in {cfg.work_dir} from {cfg.filename}"):
-        return SwinDetRunner.from_cfg(cfg)
+        runner = SwinDetRunner.from_cfg(cfg)
+    if checkpoint is not None:
+        runner.already_read[cfg.load_from] = checkpoint
+    for level, text in notes.records:
+        runner.logger.log(level, text)
+    return runner
 
 
 @contextmanager

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from swin_det.data.shapes import write_shapes
 from swin_det.plugin.checkpoint_hook import LAST
+from swin_det.scoring.coco import Metrics
 from swin_det.workflows.config import SHIPPED, blaming
 from swin_det.workflows.evaluate import evaluate
 from swin_det.workflows.train import train
@@ -12,7 +13,7 @@ PICTURES = "predictions"
 _TRAIN_IMAGES, _VAL_IMAGES = 320, 40
 
 
-def demo(work_dir: Path, epochs: int | None = None, seed: int = 0) -> dict[str, float]:
+def demo(work_dir: Path, epochs: int | None = None, seed: int = 0) -> Metrics:
     """Return the metrics on pictures that the model did not train on."""
     config, data = SHIPPED / "demo.py", work_dir / "shapes"
     with blaming(f"Cannot write the demo's data to {data}"):

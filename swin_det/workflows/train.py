@@ -10,27 +10,35 @@ from typing import Any
 from mmengine.config import Config
 from mmengine.dist import barrier
 
-from swin_det.data.annotations import read_annotations
-from swin_det.data.layouts import find_split
-from swin_det.errors import InputError, some_of
+from swin_det.data.annotations import inspect_annotations, reading_once
+from swin_det.data.holdout import fingerprint
+from swin_det.data.layouts import DataSource, Split
+from swin_det.errors import InputError, import_extra, some_of
 from swin_det.plugin.checkpoint_hook import LAST, METRICS
 from swin_det.plugin.runner import SwinDetRunner
-from swin_det.weights.reading import read_checkpoint
+from swin_det.scoring.coco import Metrics
+from swin_det.weights.reading import class_names, read_checkpoint
+from swin_det.workflows import config_data
 from swin_det.workflows.config import (
+    Notes,
     blaming,
     build_runner,
     default_work_dir,
     load_config,
     merge_options,
 )
-from swin_det.workflows.config_data import check_data, set_classes, set_split
 from swin_det.workflows.config_scaling import limit_warm_up, set_epochs, set_image_size
+from swin_det.workflows.report import evaluation_of, write_report
 
 
 def train(
     config: str | Path,
     *,
     data: str | Path | None = None,
+    train_file: str | Path | None = None,
+    val_file: str | Path | None = None,
+    images: str | Path | None = None,
+    val_images: str | Path | None = None,
     epochs: int | None = None,
     image_size: tuple[int, int] | None = None,
     batch_size: int | None = None,
@@ -39,16 +47,16 @@ def train(
     resume: bool | str | Path = False,
     amp: bool = False,
     auto_scale_lr: bool = False,
+    tensorboard: bool = False,
+    scorer: str | None = None,
     cfg_options: Mapping[str, Any] | None = None,
     launcher: str = "none",
-) -> dict[str, float]:
+) -> Metrics:
     """Train, and return the last validation's metrics. The arguments are the command's flags."""
     cfg = load_config(config)
     if not all(cfg.get(key) for key in ("train_dataloader", "train_cfg", "optim_wrapper")):
         raise InputError(f"{cfg.filename} needs train_dataloader, train_cfg and optim_wrapper.")
     _use_own_checkpoints(cfg)
-    if data is not None:
-        _use_data(cfg, Path(data).expanduser())
     if epochs is not None:
         set_epochs(cfg, epochs)
     if image_size is not None:
@@ -63,38 +71,51 @@ def train(
         if "base_batch_size" not in (cfg.get("auto_scale_lr") or {}):
             raise InputError("--auto-scale-lr needs auto_scale_lr.base_batch_size in the config.")
         cfg.auto_scale_lr.enable = True
-    merge_options(cfg, cfg_options)
-    cfg.work_dir = str(work_dir or default_work_dir(cfg))
+    if tensorboard:
+        _add_tensorboard(cfg)
 
-    photos = sum(len(annotations.images) for annotations in check_data(cfg, "train"))
-    check_data(cfg, "val")
-    schedule_is_given = any(key.startswith("param_scheduler") for key in cfg_options or {})
-    if (data is not None or epochs is not None) and photos and not schedule_is_given:
-        _fit_warm_up(cfg, photos, launcher)
-    wants_resume = bool(resume or cfg.get("resume"))
-    if wants_resume:
-        _choose_resume_point(cfg, resume)
+    source, notes = DataSource(data, train_file, val_file, images, val_images), Notes()
+    with reading_once():
+        if source:
+            _use_data(cfg, *source.for_training())
+        merge_options(cfg, cfg_options)
+        if work_dir is None and source:
+            config_data.keep_out_of(source, default_work_dir(cfg))
+        cfg.work_dir = str(work_dir or default_work_dir(cfg))
+        photos = _fit_to_data(cfg, notes)
+        config_data.set_scorer(cfg, scorer)
+        schedule_is_given = any(key.startswith("param_scheduler") for key in cfg_options or {})
+        if (source or epochs is not None) and photos and not schedule_is_given:
+            _fit_warm_up(cfg, photos, launcher)
+        if resume or cfg.get("resume"):
+            _choose_resume_point(cfg, resume, notes)
+        start = read_checkpoint(cfg.load_from) if cfg.get("load_from") else None
+        if start is not None:
+            _follow_class_order(cfg, class_names(start))
 
-    runner = build_runner(cfg, launcher)
-    with blaming(f"Cannot build the data loaders of {cfg.filename}"):
-        runner.train_loop, runner.val_loop  # noqa: B018 (reading them builds them)
-    if cfg.get("resume"):
-        _check_resumable(runner, cfg.load_from)
-    elif wants_resume:
-        runner.logger.warning(f"There is no {LAST} in {cfg.work_dir} to resume; starting afresh.")
-    return _run(runner)
+        runner = build_runner(cfg, launcher, notes, start)
+        with blaming(f"Cannot build the data loaders of {cfg.filename}"):
+            runner.train_loop, runner.val_loop  # noqa: B018 (reading them builds them)
+    if cfg.get("resume") and start is not None:
+        _check_resumable(runner, start, cfg.load_from)
+    del start
+    return _run(runner, notes)
 
 
-def _run(runner: SwinDetRunner) -> dict[str, float]:
+def _run(runner: SwinDetRunner, notes: Notes) -> Metrics:
     runner.train()
-    if runner.val_loop is None:
-        return {}
-    # A run that was stopped during its last validation resumes with no epoch left.
-    if not any(key.startswith("val/") for key in runner.message_hub.log_scalars):
-        runner.val()
-    barrier()
-    metrics = Path(runner.work_dir, METRICS)
-    return json.loads(metrics.read_bytes()) if metrics.exists() else {}
+    metrics: Metrics = {}
+    evaluation = None
+    if runner.val_loop is not None:
+        # A run that was stopped during its last validation resumes with no epoch left.
+        if not any(key.startswith("val/") for key in runner.message_hub.log_scalars):
+            runner.val()
+        barrier()
+        file, evaluation = Path(runner.work_dir, METRICS), evaluation_of(runner.val_evaluator)
+        metrics = json.loads(file.read_bytes()) if file.exists() else {}
+    last = f"The scores are those of {LAST}, after {runner.iter} steps with seed {runner.seed}."
+    write_report(runner, evaluation, metrics, [*notes.texts(), last])
+    return metrics
 
 
 def _use_own_checkpoints(cfg: Config) -> None:
@@ -105,12 +126,53 @@ def _use_own_checkpoints(cfg: Config) -> None:
         cfg.default_hooks["checkpoint"] = dict(type="LastAndBestHook", **kept)
 
 
-def _use_data(cfg: Config, folder: Path) -> None:
-    training, validation = find_split(folder, "train"), find_split(folder, "val")
-    set_split(cfg, "train", training)
-    set_split(cfg, "val", validation)
-    set_split(cfg, "test", validation)
-    set_classes(cfg, read_annotations(training.annotations).classes)
+def _add_tensorboard(cfg: Config) -> None:
+    import_extra("tensorboard", "tensorboard")
+    backends = list((cfg.get("visualizer") or {}).get("vis_backends") or [])
+    if not any(backend["type"] == "TensorboardVisBackend" for backend in backends):
+        cfg.merge_from_dict(
+            {"visualizer.vis_backends": [*backends, dict(type="TensorboardVisBackend")]}
+        )
+
+
+def _use_data(cfg: Config, training: Split, validation: Split) -> None:
+    config_data.check_splits([training, validation])
+    config_data.set_split(cfg, "train", training)
+    config_data.set_split(cfg, "val", validation)
+    config_data.set_split(cfg, "test", validation)
+    labels = inspect_annotations(training.annotations, training.photos)
+    if not labels.instances:
+        raise InputError(
+            f"{labels.path} has no annotations to train on. Export it with its labels."
+        )
+    config_data.set_classes(cfg, labels.classes)
+    # Both reach `test` and `predict` through the checkpoint.
+    cfg.category_ids = [[name, key] for key, name in labels.categories.items()]
+    if training.part is not None:
+        cfg.held_out_of = fingerprint(labels)
+
+
+def _fit_to_data(cfg: Config, notes: Notes) -> int:
+    """Check the data, and return the number of training photos."""
+    training, validation = config_data.splits_of(cfg, "train"), config_data.splits_of(cfg, "val")
+    notes.add_problems(config_data.check_splits(training + validation))
+    for role, splits in (("Training", training), ("Validation", validation)):
+        for split in splits:
+            notes.info(config_data.describe_split(role, split))
+    labels = [config_data.labels_of(split) for split in training]
+    if labels and config_data.wants_masks(cfg) and not any(each.has_masks for each in labels):
+        config_data.drop_masks(cfg)
+        notes.warn("The training data has no masks, so this run trains and scores boxes alone.")
+    config_data.fit_to_mask_forms(cfg, labels)
+    return sum(len(each.images) for each in labels)
+
+
+def _follow_class_order(cfg: Config, saved: tuple[str, ...] | None) -> None:
+    """A checkpoint's classes keep their places, in whatever order the data lists them."""
+    datasets = config_data.datasets_of(cfg, "train")
+    classes = tuple((datasets[0].get("metainfo") or {}).get("classes", ())) if datasets else ()
+    if saved and saved != classes and sorted(saved) == sorted(classes):
+        config_data.set_classes(cfg, saved)
 
 
 def _fit_warm_up(cfg: Config, photos: int, launcher: str) -> None:
@@ -122,7 +184,7 @@ def _fit_warm_up(cfg: Config, photos: int, launcher: str) -> None:
         limit_warm_up(cfg, steps)
 
 
-def _choose_resume_point(cfg: Config, resume: bool | str | Path) -> None:
+def _choose_resume_point(cfg: Config, resume: bool | str | Path, notes: Notes) -> None:
     last = Path(cfg.work_dir, LAST)
     if not isinstance(resume, bool):
         cfg.resume, cfg.load_from = True, str(resume)
@@ -132,10 +194,10 @@ def _choose_resume_point(cfg: Config, resume: bool | str | Path) -> None:
         cfg.resume, cfg.load_from = True, str(last)
     else:
         cfg.resume = False
+        notes.warn(f"There is no {LAST} in {cfg.work_dir} to resume; starting afresh.")
 
 
-def _check_resumable(runner: SwinDetRunner, path: str) -> None:
-    checkpoint = read_checkpoint(path)
+def _check_resumable(runner: SwinDetRunner, checkpoint: dict[str, Any], path: str) -> None:
     remedy = f"To start a new run from its weights, use --cfg-options load_from={path}"
     if "optimizer" not in checkpoint or "cfg_dict" not in checkpoint.get("meta", {}):
         raise InputError(f"{path} has no training state; only a {LAST} can be resumed. {remedy}")

@@ -1,10 +1,15 @@
+import json
+
 import pytest
 import torch
 
 from swin_det.errors import InputError
 from swin_det.plugin.dataset import NamedCocoDataset
 from swin_det.plugin.metric import NamedCocoMetric
-from tests.datasets import annotation_file, edited_copy, for_each
+from swin_det.workflows.config import load_config
+from swin_det.workflows.config_data import set_classes
+from tests.datasets import annotation_file, edited_copy, first, for_each, renumbered
+from tests.detectors import build_detector
 
 from mmdet.datasets import CocoDataset
 from mmdet.evaluation import CocoMetric
@@ -18,9 +23,11 @@ def dataset(folder, classes=CLASSES, kind=NamedCocoDataset):
     return kind(ann_file=file, metainfo=dict(classes=classes), data_prefix=dict(img=""))
 
 
-def score(folder, classes=CLASSES, kind=NamedCocoMetric, offset=0.0, most=None):
+def score(folder, classes=CLASSES, kind=NamedCocoMetric, offset=0.0, most=None, **options):
     """Score the truth as a prediction, its boxes moved by `offset`."""
-    metric = kind(str(annotation_file(folder, "val")), metric=["bbox", "segm"], classwise=True)
+    metric = kind(
+        str(annotation_file(folder, "val")), metric=["bbox", "segm"], classwise=True, **options
+    )
     metric.dataset_meta = dict(classes=classes)
     photos = dataset(folder, classes)
     for photo in map(photos.get_data_info, range(len(photos))):
@@ -39,7 +46,10 @@ def score(folder, classes=CLASSES, kind=NamedCocoMetric, offset=0.0, most=None):
 def test_equal_to_mmdets_on_a_clean_file(shapes):
     assert list(dataset(shapes)) == list(dataset(shapes, kind=CocoDataset))
     scores = score(shapes, offset=4.0)
-    assert scores == score(shapes, offset=4.0, kind=CocoMetric)
+    mmdets = score(shapes, offset=4.0, kind=CocoMetric)
+    assert {key: scores[key] for key in mmdets} == {
+        k: None if v < 0 else v for k, v in mmdets.items()
+    }
     assert 0 < scores["coco/bbox_mAP"] < 1
 
 
@@ -66,3 +76,50 @@ def test_no_detections_score_0(shapes):
 def test_data_of_other_classes_is_refused(shapes):
     with pytest.raises(InputError, match=r"'disc'.*'balloon'"):
         dataset(shapes, ("balloon",))
+
+
+def test_other_thresholds_are_scored_as_mmdet_does(shapes):
+    ours, mmdets = (
+        score(shapes, offset=4.0, kind=kind, iou_thrs=[0.7])["coco/bbox_mAP"]
+        for kind in (NamedCocoMetric, CocoMetric)
+    )
+    assert ours == mmdets != score(shapes, offset=4.0)["coco/bbox_mAP"]
+
+
+def test_results_carry_the_files_own_ids(shapes, tmp_path):
+    data = edited_copy(shapes, tmp_path, renumbered(lambda key: f"id-{key}"))
+    assert score(data, outfile_prefix=str(tmp_path / "found"))["coco/segm_mAP"] == 1
+    found = json.loads((tmp_path / "found.segm.json").read_text())
+    truth = json.loads(annotation_file(data, "val").read_text())["annotations"]
+    assert [(r["image_id"], r["category_id"]) for r in found] == [
+        (r["image_id"], r["category_id"]) for r in truth
+    ]
+
+
+def test_an_absent_mask_stays_out_of_the_loss(shapes, tmp_path):
+    cfg = load_config("demo")
+    set_classes(cfg, CLASSES)
+    model = build_detector(cfg.model)
+
+    def first_sample(folder):
+        return NamedCocoDataset(
+            ann_file=str(annotation_file(folder, "val")),
+            metainfo=dict(classes=CLASSES),
+            data_prefix=dict(img=str(folder / "val")),
+            pipeline=cfg.train_dataloader.dataset.pipeline,
+        )[0]
+
+    def mask_loss(sample):
+        torch.manual_seed(0)
+        batch = {key: [value] for key, value in sample.items()}
+        return model(**model.data_preprocessor(batch, True), mode="loss")["loss_mask"]
+
+    sample = first_sample(edited_copy(shapes, tmp_path, first("annotations", segmentation=[])))
+    truth = sample["data_samples"].gt_instances
+    assert truth.has_mask.tolist() == [False] + [True] * (len(truth) - 1)
+    assert truth.labels.equal(first_sample(shapes)["data_samples"].gt_instances.labels)
+    before = mask_loss(sample)
+    truth.masks.masks[0] = 0
+    assert mask_loss(sample) == before
+    truth.masks.masks[1] = 0
+    assert mask_loss(sample) != before

@@ -1,0 +1,86 @@
+"""Read detections, from a COCO results file or from another annotation file."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from swin_det.data.annotations import Annotations, parse_annotations
+from swin_det.data.instances import drop_broken_rle, read_shape
+from swin_det.data.photo_paths import NameIndex
+from swin_det.data.problems import Problem, Problems, refuse_errors
+from swin_det.data.values import ById, Position, Record, as_name, as_number, is_records, read_json
+from swin_det.errors import InputError
+
+
+class Results(NamedTuple):
+    # Each has the truth's `image_id` and `category_id`, a `score`, and a `bbox` and a
+    # `segmentation`, of which one may be None.
+    detections: list[Record]
+    problems: list[Problem]
+
+
+def read_results(path: Path, truth: Annotations) -> Results:
+    """A record's `file_name` and `category_name`, if it has them, count before its ids."""
+    records = read_json(path)
+    if isinstance(records, dict) and "images" in records:
+        records = _as_detections(parse_annotations(records, path))
+    if not is_records(records):
+        raise InputError(f"{path} is not a COCO results file: it is not a list of detections.")
+
+    problems = Problems(path)
+    images, category_names = ById({i["id"]: i for i in truth.images}), ById(truth.all_categories)
+    id_of_class = {name: key for key, name in truth.categories.items()}
+    by_name, names = {i["file_name"]: i for i in truth.images if i["file_name"]}, NameIndex()
+    for file_name in by_name:
+        names.add(file_name)
+
+    detections = []
+    for position, record in enumerate(records, start=1):
+        record["id"] = Position(position)
+        label = f"detection {record['id']}"
+        image, stated = images.get(record.get("image_id")), record.get("image_id")
+        if by_name and isinstance(record.get("file_name"), str):
+            stated = record["file_name"]
+            if image is None or image["file_name"] != stated:
+                matches = names.closest(stated)
+                image = by_name[matches[0]] if len(matches) == 1 else None
+        if image is None:
+            remedy = f"Score against the file that they were made for, which is not {truth.path}."
+            problems.error("detections on unknown images", f"{label} (image {stated!r})", remedy)
+        name = as_name(record.get("category_name")) or category_names.get(record.get("category_id"))
+        if name is None:
+            remedy = f"Use the category ids of {truth.path}, not a model's label numbers."
+            item = f"{label} (category {record.get('category_id')!r})"
+            problems.error("detections of unknown categories", item, remedy)
+        elif name not in id_of_class:
+            remedy = "They are not scored."
+            problems.warn(
+                "detections of classes that the truth lacks", f"{label} ({name!r})", remedy
+            )
+        record["score"] = as_number(record.get("score"))
+        if record["score"] is None:
+            problems.error("detections with no score", label, "Give each a number.")
+        if read_shape(record, image, problems, "detections") and image and name in id_of_class:
+            if record["bbox"] and min(record["bbox"][2:]) < 0:
+                problems.error(
+                    "detections with a negative side", label, "Write [x, y, width, height]."
+                )
+            record.update(image_id=image["id"], category_id=id_of_class[name])
+            detections.append(record)
+    detections = drop_broken_rle(detections, problems, "detections")
+    refuse_errors(problems.found())
+    return Results(detections, problems.found())
+
+
+def _as_detections(labels: Annotations) -> list[Record]:
+    refuse_errors(labels.problems)
+    file_names = {image["id"]: image["file_name"] for image in labels.images}
+    return [
+        {"score": 1.0}
+        | item
+        | dict(
+            file_name=file_names[item["image_id"]],
+            category_name=labels.categories[item["category_id"]],
+        )
+        for item in labels.instances
+        if not item["iscrowd"]
+    ]

@@ -1,0 +1,1 @@
+"""Drawing: labels over photos, and charts."""

@@ -1,0 +1,1 @@
+"""COCO scores, and which detections were right."""
