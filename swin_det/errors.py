@@ -1,4 +1,4 @@
-"""The error for mistakes that a user can mend, and the wording of messages."""
+"""The errors that a user can mend, and the wording of messages."""
 
 from collections.abc import Iterable
 from importlib import import_module
@@ -8,6 +8,10 @@ from unicodedata import category
 
 class InputError(ValueError):
     """A bad argument, config, file or folder. The message names the cause and the remedy."""
+
+
+class RunError(RuntimeError):
+    """A fault in a run whose input was sound. The message names the cause and the remedy."""
 
 
 def some_of(items: Iterable[object], limit: int = 5) -> str:

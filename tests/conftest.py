@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -67,3 +68,19 @@ def trained(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("demo")
     return folder, demo(folder, epochs=1)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The file of a config that trains in a second."""
+    from tests.detectors import tiny_config
+
+    path = tmp_path_factory.mktemp("config") / "tiny.py"
+    tiny_config().dump(path)
+    return path
+
+
+@pytest.fixture
+def without_report(monkeypatch):
+    """Drawing it takes longer than a tiny run."""
+    monkeypatch.setattr(sys.modules["swin_det.workflows.train"], "write_report", lambda *_: None)

@@ -7,6 +7,9 @@ from mmengine.registry import init_default_scope
 from mmengine.structures import InstanceData
 
 import swin_det  # noqa: F401 (supplies mmcv's ops)
+from swin_det.plugin.classes import nested_dicts
+from swin_det.workflows.config import load_config
+from swin_det.workflows.config_scaling import set_image_size
 
 from mmdet.registry import MODELS
 from mmdet.structures import DetDataSample
@@ -39,3 +42,27 @@ def labelled_batch(sizes=((120, 150), (97, 131))):
         inputs.append(torch.randint(256, (3, *size), dtype=torch.uint8, generator=generator))
         samples.append(sample)
     return dict(inputs=inputs, data_samples=samples)
+
+
+def tiny_config(name="demo"):
+    """A Mask R-CNN or Cascade of a few thousand weights, with every kind of chance left in."""
+    cfg, width = load_config(name), 4
+    cfg.model.backbone.update(embed_dims=width, depths=(2, 1, 1, 1), num_heads=(1, 1, 1, 1))
+    cfg.model.backbone.update(window_size=4, mlp_ratio=1, drop_path_rate=0.2, init_cfg=None)
+    for node in nested_dicts(cfg.model):
+        for key in node.keys() & {
+            "in_channels",
+            "out_channels",
+            "feat_channels",
+            "conv_out_channels",
+            "fc_out_channels",
+        }:
+            node[key] = width
+        node.update(dict.fromkeys(node.keys() & {"nms_pre", "max_per_img", "num"}, 12))
+    cfg.model.neck.in_channels = [width * 2**stage for stage in range(4)]
+    set_image_size(cfg, (64, 64))
+    for phase in ("train", "val", "test"):
+        cfg[f"{phase}_dataloader"].update(num_workers=0, persistent_workers=False)
+    cfg.train_dataloader.batch_size = 2
+    cfg.train_cfg.val_interval = 1
+    return cfg

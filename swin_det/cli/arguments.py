@@ -28,6 +28,7 @@ def build_parser() -> ArgumentParser:
     train.add_argument(
         "--epochs", type=_positive, metavar="N", help="also scales the warm-up and the rate steps"
     )
+    train.add_argument("--accumulate", type=_positive, metavar="N", help="update once in N batches")
     train.add_argument("--seed", type=_seed, metavar="N", help="default: random, and logged")
     train.add_argument(
         "--resume",

@@ -1,6 +1,7 @@
 """The `swin-det` command."""
 
 import json
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
@@ -9,12 +10,20 @@ from io import TextIOWrapper
 from typing import Any
 
 import torch.distributed
+from mmengine.dist import barrier, is_main_process
 
 from swin_det.cli.arguments import build_parser
-from swin_det.cli.printing import check_json, check_text, print_scores, summary_tables
+from swin_det.cli.printing import (
+    check_json,
+    check_text,
+    print_scores,
+    resume_command,
+    summary_tables,
+)
 from swin_det.compat.mmcv_ops.common import MissingOpError
 from swin_det.data.problems import refuse_errors
-from swin_det.errors import InputError
+from swin_det.errors import InputError, RunError
+from swin_det.plugin.signals import Stopped
 from swin_det.workflows.check import check
 from swin_det.workflows.convert import convert
 from swin_det.workflows.demo import PICTURES, demo
@@ -24,8 +33,7 @@ from swin_det.workflows.report import REPORT
 from swin_det.workflows.score import score
 from swin_det.workflows.train import train
 
-_USER_MISTAKE = 2
-_INTERRUPTED = 130
+_FAULT, _USER_MISTAKE, _SIGNALLED = 1, 2, 128
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -43,9 +51,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (InputError, MissingOpError) as error:
         print(f"swin-det: error: {error}", file=sys.stderr)
         return _USER_MISTAKE
+    except RunError as error:
+        print(f"swin-det: error: {error}", file=sys.stderr)
+        return _FAULT
+    except Stopped as stop:
+        if is_main_process():
+            print(f"swin-det: {stop}", file=sys.stderr)
+            if command == "train":
+                print(f"To go on: {resume_command(argv or sys.argv[1:])}", file=sys.stderr)
+        barrier()  # torchrun ends every process once one has left
+        return _SIGNALLED + stop.signal_number
     except KeyboardInterrupt:
         print("swin-det: interrupted", file=sys.stderr)
-        return _INTERRUPTED
+        return _SIGNALLED + signal.SIGINT
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
     return 0

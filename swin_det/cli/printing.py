@@ -1,5 +1,7 @@
 """Results as text."""
 
+import os
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -18,6 +20,19 @@ from swin_det.workflows.info import Summary
 def print_scores(metrics: Mapping[str, float | None]) -> None:
     for heading, *rows in score_tables(metrics):
         print(_table(heading, rows))
+
+
+def resume_command(arguments: Sequence[str]) -> str:
+    """`arguments` are those of `swin-det`. A later --resume overrules one that named a file."""
+    words = [*arguments, *["--resume"] * (arguments[-1] != "--resume")]
+    if "LOCAL_WORLD_SIZE" not in os.environ:
+        return shlex.join(["swin-det", *words])
+    processes = int(os.environ["LOCAL_WORLD_SIZE"])
+    launcher = ["torchrun", f"--nproc-per-node={processes}"]
+    if (machines := int(os.environ["WORLD_SIZE"]) // processes) > 1:  # the same on each of them
+        meeting = f"--rdzv-endpoint={os.environ['MASTER_ADDR']}"
+        launcher += [f"--nnodes={machines}", "--rdzv-backend=c10d", meeting]
+    return shlex.join([*launcher, "-m", "swin_det", *words])
 
 
 def check_text(summary: FileSummary) -> str:

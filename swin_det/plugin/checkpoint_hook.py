@@ -8,10 +8,10 @@ from typing import Any
 
 from mmengine.dist import master_only
 from mmengine.hooks import Hook
-from mmengine.model import is_model_wrapper
 from mmengine.runner import Runner
 
 from swin_det.errors import InputError
+from swin_det.plugin.faults import bare
 from swin_det.weights.checkpoint import plain, replacing, write_checkpoint
 from swin_det.weights.reading import read_checkpoint
 
@@ -34,7 +34,8 @@ def without_timings(metrics: Mapping[str, Any]) -> dict[str, Any]:
 class LastAndBestHook(Hook):
     """Stands in for mmengine's `CheckpointHook`, whose files current torch refuses to load.
 
-    `last.pth` is written every `interval` epochs (steps, without `by_epoch`) and at the end.
+    `last.pth` is written every `interval` epochs (steps, without `by_epoch`), before a validation
+    and at the end.
     `best.pth` follows the metric `save_best`, higher being better; "auto" is the first metric,
     which for COCO is box AP.
     """
@@ -46,11 +47,15 @@ class LastAndBestHook(Hook):
         self.by_epoch = by_epoch
         self.save_best = save_best
         self._best_metrics: Mapping[str, float] | None = None
-        self._in_training_run = False
+        self._saved_step: int | None = None  # None outside a training run
+        self._is_due = False
+
+    def before_train(self, runner: Runner) -> None:
+        self._saved_step = runner.iter
+        self._take_over_folder(runner)
 
     @master_only
-    def before_train(self, runner: Runner) -> None:
-        self._in_training_run = True
+    def _take_over_folder(self, runner: Runner) -> None:
         folder = Path(runner.work_dir)
         resumed_from = runner.message_hub.get_info("resumed_from")
         # mmengine's own runner does not say which file it resumed from.
@@ -63,17 +68,30 @@ class LastAndBestHook(Hook):
     def after_train_epoch(self, runner: Runner) -> None:
         due = self.every_n_epochs(runner, self.interval) or self.is_last_train_epoch(runner)
         if self.by_epoch and due:
-            _save_last(runner, runner.epoch + 1, runner.iter)
+            self.save_last(runner, runner.epoch + 1, runner.iter)
 
     def after_train_iter(self, runner: Runner, *args: Any, **kwargs: Any) -> None:
         due = self.every_n_train_iters(runner, self.interval) or self.is_last_train_iter(runner)
-        if not self.by_epoch and due:
-            _save_last(runner, runner.epoch, runner.iter + 1)
+        self._is_due |= due and not self.by_epoch
+        if self._is_due and runner.optim_wrapper.should_update():
+            self.save_last(runner, runner.epoch, runner.iter + 1)
+
+    def before_val(self, runner: Runner) -> None:
+        """Validation is long, and may itself be stopped or run out of memory."""
+        if self._saved_step not in (None, runner.iter) and runner.optim_wrapper.should_update():
+            self.save_last(runner, runner.epoch, runner.iter)
+
+    def save_last(self, runner: Runner, epoch: int, step: int) -> None:
+        """Call in every process."""
+        if guard := getattr(runner.train_loop, "guard", None):
+            guard.require_sound_weights(step)
+        _write_last(runner, epoch, step)
+        self._saved_step, self._is_due = step, False
 
     @master_only
     def after_val_epoch(self, runner: Runner, metrics: dict[str, float] | None = None) -> None:
         metrics = without_timings(metrics or {})
-        if not (self._in_training_run and metrics):
+        if self._saved_step is None or not metrics:
             return
         write_metrics(metrics, runner.work_dir)
         key = next(iter(metrics)) if self.save_best == "auto" else self.save_best
@@ -101,20 +119,20 @@ def _set_earlier_run_aside(runner: Runner) -> None:
 
 
 def _model_contents(runner: Runner, epoch: int, step: int) -> dict[str, Any]:
-    model = runner.model.module if is_model_wrapper(runner.model) else runner.model
     meta = dict(
         epoch=epoch,
         iter=step,
+        steps_per_epoch=len(runner.train_dataloader),
         seed=runner.seed,
         dataset_meta=runner.train_dataloader.dataset.metainfo,
         cfg=runner.cfg.pretty_text,  # where mmdet's tools look
         cfg_dict=runner.cfg.to_dict(),  # the same as data: reading it runs no code
     )
-    return dict(meta=meta, state_dict=model.state_dict())
+    return dict(meta=meta, state_dict=bare(runner.model).state_dict())
 
 
 @master_only
-def _save_last(runner: Runner, epoch: int, step: int) -> None:
+def _write_last(runner: Runner, epoch: int, step: int) -> None:
     contents = _model_contents(runner, epoch, step)
     contents.update(
         optimizer=runner.optim_wrapper.state_dict(),

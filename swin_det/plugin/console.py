@@ -21,6 +21,8 @@ _FILE_ONLY = (
     '"FileClient" will be deprecated',
     '"HardDiskBackend" is the alias',
     "Exp name:",
+    "Advance dataloader",
+    "Resumed iteration number is not divisible",  # ours count within the epoch
 )
 _PROGRESS = ("Epoch(", "Iter(")
 _LOSS_MEMORY = 0.9

@@ -47,16 +47,19 @@ class NamedCocoMetric(CocoMetric):
     None for a figure that has no labels. `photos` is their folder, for sizes and pictures."""
 
     metrics: list[str]
+    iou_thrs: np.ndarray
     outfile_prefix: str | None
 
     def __init__(
         self, ann_file: str, photos: str | None = None, scorer: str = SCORERS[0], **options: Any
     ) -> None:
-        super().__init__(**options)
+        # "gpu" gathers through the process group; "cpu" needs a folder that all machines share.
+        super().__init__(**{"collect_device": "gpu"} | options)
         load_scorer(scorer)
         self._scorer = scorer
         self._annotations = read_annotations(Path(ann_file), Path(photos) if photos else None)
         self._coco_api = COCO()  # or mmdet would look for the truth in each sample
+        self.iou_thrs = np.atleast_1d(self.iou_thrs)  # pycocotools fails on a list
         self._is_standard = is_standard_coco(options)
         self.evaluation: Evaluation | None = None  # the latest, on the first process
         has_boxes_only = self._annotations.instances and not self._annotations.has_masks

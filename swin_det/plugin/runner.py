@@ -1,24 +1,29 @@
-"""mmengine's runner, with strict and safe loading and a quiet console."""
+"""mmengine's runner, with strict and safe loading, exact resuming and a quiet console."""
 
 import logging
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from mmengine.dist import all_gather_object
 from mmengine.logging import MMLogger
-from mmengine.model import is_model_wrapper
-from mmengine.runner import Runner
+from mmengine.runner import BaseLoop, Runner
 from torch import nn
 
 from swin_det.compat import mmengine_cpu_processes
 from swin_det.errors import InputError, some_of
 from swin_det.plugin.backbone import SwinBackbone
+from swin_det.plugin.checkpoint_hook import LAST
 from swin_det.plugin.classes import class_weight_names
 from swin_det.plugin.console import ProgressHook, tidy_console
+from swin_det.plugin.faults import PREDICTING_REMEDY, TRAINING_REMEDY, bare, explaining_faults
 from swin_det.plugin.history import HistoryHook
+from swin_det.plugin.loops import RESUMABLE_LOOPS, LoopHook
 from swin_det.weights.layouts import Weights, find_swin, under_prefix
 from swin_det.weights.matching import describe_mismatch
 from swin_det.weights.reading import class_names, read_checkpoint
+
+from mmdet.models import FPN
 
 
 class SwinDetRunner(Runner):
@@ -28,22 +33,42 @@ class SwinDetRunner(Runner):
         self.history, self._progress = HistoryHook(), ProgressHook()
         self.register_hook(self.history)
         self.register_hook(self._progress)
+        self.register_hook(LoopHook())
 
     def train(self) -> nn.Module:
-        with closing(self._progress):
+        with closing(self._progress), explaining_faults(TRAINING_REMEDY):
             return super().train()
 
     def test(self) -> dict[str, Any]:
-        with closing(self._progress):
+        with closing(self._progress), explaining_faults(PREDICTING_REMEDY):
             return super().test()
+
+    def build_train_loop(self, loop: BaseLoop | dict[str, Any]) -> BaseLoop:
+        if isinstance(loop, dict):
+            options = {key: value for key, value in loop.items() if key != "_scope_"}
+            by_epoch = options.pop("by_epoch", None)
+            kind = options.pop("type", "EpochBasedTrainLoop" if by_epoch else "IterBasedTrainLoop")
+            if resumable := RESUMABLE_LOOPS.get(getattr(kind, "__name__", kind)):
+                return resumable(self, self._train_dataloader, **options)
+        return super().build_train_loop(loop)
+
+    def load_or_resume(self) -> None:
+        super().load_or_resume()
+        if self._train_loop is not None and len(set(all_gather_object(self.iter))) > 1:
+            raise InputError(
+                f"The processes found different checkpoints in {self.work_dir}. Every machine "
+                f"needs to read its {LAST}: use a shared folder, or copy the file."
+            )
 
     def setup_env(self, env_cfg: dict[str, Any]) -> None:
         mmengine_cpu_processes.join_if_on_cpu(self.launcher)
         super().setup_env(env_cfg)
 
     def wrap_model(self, model_wrapper_cfg: dict[str, Any] | None, model: nn.Module) -> nn.Module:
+        if self.distributed:
+            self.cfg.setdefault("find_unused_parameters", not _uses_every_map(model))
         if mmengine_cpu_processes.is_on_cpu(self.launcher):
-            return mmengine_cpu_processes.wrap(model, self.cfg.get("find_unused_parameters", False))
+            return mmengine_cpu_processes.wrap(model, self.cfg.find_unused_parameters)
         return super().wrap_model(model_wrapper_cfg, model)
 
     def build_logger(self, *args: Any, **kwargs: Any) -> MMLogger:
@@ -63,16 +88,13 @@ class SwinDetRunner(Runner):
 
     def _init_model_weights(self) -> None:
         if self._load_from:  # it brings the backbone, so spare the download
-            for backbone in _backbones(self._bare_model).values():
+            for backbone in _backbones(bare(self.model)).values():
                 backbone.is_init = True
         super()._init_model_weights()
 
-    @property
-    def _bare_model(self) -> nn.Module:
-        return self.model.module if is_model_wrapper(self.model) else self.model
-
     def load_checkpoint(self, filename: str, *args: Any, **kwargs: Any) -> dict[str, Any]:
         checkpoint = self.already_read.pop(filename, None) or read_checkpoint(filename)
+        checkpoint.get("meta", {}).pop("config", None)  # mmengine would run this text to resume
         self.call_hook("after_load_checkpoint", checkpoint=checkpoint)
         if self._train_loop is not None and not self._resume:
             self._start_from(checkpoint, filename)
@@ -83,16 +105,16 @@ class SwinDetRunner(Runner):
 
     def _load_whole(self, given: Weights, filename: str) -> None:
         """Scoring and resuming need every weight."""
-        for prefix, backbone in _backbones(self._bare_model).items():
+        for prefix, backbone in _backbones(bare(self.model)).items():
             backbone.convert_in_place(given, prefix)
-        _require_fit(self._bare_model.state_dict(), given, filename)
-        _load_fitting(self._bare_model, given)
+        _require_fit(bare(self.model).state_dict(), given, filename)
+        _load_fitting(bare(self.model), given)
         self.logger.info(f"Loaded {len(given)} tensors from {filename}")
 
     def _start_from(self, checkpoint: dict[str, Any], filename: str) -> None:
         """A new run needs the backbone, and takes whatever else fits its heads and classes."""
-        wanted, given = self._bare_model.state_dict(), checkpoint["state_dict"]
-        for prefix, backbone in _backbones(self._bare_model).items():
+        wanted, given = bare(self.model).state_dict(), checkpoint["state_dict"]
+        for prefix, backbone in _backbones(bare(self.model)).items():
             found = find_swin(given, filename, prefix if under_prefix(given, prefix) else None)
             backbone.start_from(found, filename)
             wanted = {name: value for name, value in wanted.items() if not name.startswith(prefix)}
@@ -103,7 +125,7 @@ class SwinDetRunner(Runner):
         classes = tuple(self.train_dataloader.dataset.metainfo.get("classes", ()))
         if class_names(checkpoint) not in (None, classes):  # as many other classes would fit
             fitting = {k: fitting[k] for k in fitting.keys() - class_weight_names(self.cfg.model)}
-        _load_fitting(self._bare_model, fitting)
+        _load_fitting(bare(self.model), fitting)
         report = f"Loaded {len(fitting)} tensors outside the backbone"
         left = {
             "left fresh": wanted.keys() - fitting.keys(),
@@ -113,6 +135,15 @@ class SwinDetRunner(Runner):
             if layers := sorted({name.rpartition(".")[0] or name for name in names}):
                 report += f"; {kind}: {some_of(layers)}"
         self.logger.log(logging.WARNING if any(left.values()) else logging.INFO, f"{report}.")
+
+
+def _uses_every_map(model: nn.Module) -> bool:
+    """DDP waits for a gradient of every weight, and the norm of an unused map gets none."""
+    neck = getattr(model, "neck", None)
+    return isinstance(neck, FPN) and (neck.start_level, neck.backbone_end_level) == (
+        0,
+        neck.num_ins,
+    )
 
 
 def _backbones(model: nn.Module) -> dict[str, SwinBackbone]:

@@ -32,7 +32,9 @@ def find_mistakes(evaluation: Evaluation) -> Mistakes:
     for key, items in truth.by_image().items():
         labels = [item for item in items if item["category_id"] in label_of]
         for label, detection in _pair(labels, found[key]):
-            labelled, detected = [label_of[i["category_id"]] if i else none for i in (label, detection)]
+            labelled, detected = [
+                label_of[i["category_id"]] if i else none for i in (label, detection)
+            ]
             pairs.append((key, detection["score"] if detection else -np.inf, labelled, detected))
     threshold = _best_threshold(np.array([pair[1:] for pair in pairs]).reshape(-1, 3), none)
 

@@ -10,7 +10,7 @@ from typing import Any
 from mmengine.config import Config
 
 from swin_det.data.problems import Problem
-from swin_det.errors import InputError, printable
+from swin_det.errors import InputError, RunError, printable
 from swin_det.plugin.runner import SwinDetRunner
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -85,7 +85,7 @@ def blaming(context: str) -> Iterator[None]:
     """A config is a program, and mmengine reports its faults with every type of exception."""
     try:
         yield
-    except InputError:
+    except (InputError, RunError):
         raise
     except Exception as error:
         raise InputError(f"{context}: {type(error).__name__}: {error}") from error

@@ -5,6 +5,7 @@ from math import ceil
 from mmengine.config import Config
 
 from swin_det.errors import InputError
+from swin_det.ops.windows import shortfall
 from swin_det.plugin.classes import nested_dicts
 
 _COARSEST_STRIDE = 32
@@ -21,17 +22,32 @@ def set_epochs(cfg: Config, epochs: int) -> None:
         )
     cfg.train_cfg.max_epochs = epochs
 
-    def scaled(point: int) -> int:
-        return ceil(point * epochs / before)
-
     for scheduler in nested_dicts(cfg.get("param_scheduler")):
-        for key in scheduler.keys() & {"begin", "end", "T_max", "step_size"}:
-            scheduler[key] = scaled(scheduler[key])
-        if "milestones" in scheduler:
-            scheduler["milestones"] = [scaled(point) for point in scheduler["milestones"]]
+        _stretch(scheduler, epochs, before)
         if "end" in scheduler:
             shortest = _FEWEST_WARM_UP_STEPS if _is_warm_up(scheduler) else 1
             scheduler["end"] = max(scheduler["end"], scheduler.get("begin", 0) + shortest)
+
+
+def set_accumulation(cfg: Config, batches: int) -> None:
+    """Update once in so many batches. mmengine counts batches where a recipe means updates."""
+    before = cfg.optim_wrapper.get("accumulative_counts", 1)
+    cfg.optim_wrapper.accumulative_counts = batches
+    for scheduler in nested_dicts(cfg.get("param_scheduler")):
+        if not scheduler.get("by_epoch", True):
+            _stretch(scheduler, batches, before)
+    if "max_iters" in cfg.train_cfg:
+        for key in cfg.train_cfg.keys() & {"max_iters", "val_interval"}:
+            cfg.train_cfg[key] = ceil(cfg.train_cfg[key] * batches / before)
+    if "base_batch_size" in (cfg.get("auto_scale_lr") or {}):
+        cfg.auto_scale_lr.base_batch_size *= before / batches
+
+
+def _stretch(scheduler: dict, new: int, old: int) -> None:
+    for key in scheduler.keys() & {"begin", "end", "T_max", "step_size"}:
+        scheduler[key] = ceil(scheduler[key] * new / old)
+    if "milestones" in scheduler:
+        scheduler["milestones"] = [ceil(point * new / old) for point in scheduler["milestones"]]
 
 
 def limit_warm_up(cfg: Config, total_steps: int) -> None:
@@ -73,7 +89,7 @@ def set_image_size(cfg: Config, size: tuple[int, int]) -> None:
             elif isinstance(value, list | tuple) and all(map(_is_size, value)):
                 step[key] = [scaled(sides) for sides in value]
         if step.get("type") == "BatchFixedSizePad":  # masks line up only on whole strides
-            step["size"] = tuple(side + -side % _COARSEST_STRIDE for side in step["size"])
+            step["size"] = tuple(side + shortfall(side, _COARSEST_STRIDE) for side in step["size"])
     cfg.image_size = (long_side, short_side)  # for `test`, through the checkpoint
 
 

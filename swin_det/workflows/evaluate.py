@@ -102,7 +102,7 @@ def evaluate(
         for folder in filter(None, (show_dir, out and Path(out).parent)):
             Path(folder).mkdir(parents=True, exist_ok=True)
     if out is not None:
-        evaluator.metrics.append(DumpDetResults(out_file_path=str(out)))
+        evaluator.metrics.append(DumpDetResults(str(out), collect_device="gpu"))
     with fp32_predictions(runner.model) if amp else nullcontext():
         metrics = without_timings(runner.test())
     write_metrics(metrics, runner.work_dir)

@@ -13,7 +13,7 @@ from mmengine.dist import barrier
 from swin_det.data.annotations import inspect_annotations, reading_once
 from swin_det.data.holdout import fingerprint
 from swin_det.data.layouts import DataSource, Split
-from swin_det.errors import InputError, import_extra, some_of
+from swin_det.errors import InputError, import_extra
 from swin_det.plugin.checkpoint_hook import LAST, METRICS
 from swin_det.plugin.runner import SwinDetRunner
 from swin_det.scoring.coco import Metrics
@@ -27,8 +27,14 @@ from swin_det.workflows.config import (
     load_config,
     merge_options,
 )
-from swin_det.workflows.config_scaling import limit_warm_up, set_epochs, set_image_size
+from swin_det.workflows.config_scaling import (
+    limit_warm_up,
+    set_accumulation,
+    set_epochs,
+    set_image_size,
+)
 from swin_det.workflows.report import evaluation_of, write_report
+from swin_det.workflows.resuming import check_resumable, choose_resume_point, take_up_seed
 
 
 def train(
@@ -42,6 +48,7 @@ def train(
     epochs: int | None = None,
     image_size: tuple[int, int] | None = None,
     batch_size: int | None = None,
+    accumulate: int | None = None,
     seed: int | None = None,
     work_dir: str | Path | None = None,
     resume: bool | str | Path = False,
@@ -71,6 +78,8 @@ def train(
         if "base_batch_size" not in (cfg.get("auto_scale_lr") or {}):
             raise InputError("--auto-scale-lr needs auto_scale_lr.base_batch_size in the config.")
         cfg.auto_scale_lr.enable = True
+    if accumulate is not None:
+        set_accumulation(cfg, accumulate)
     if tensorboard:
         _add_tensorboard(cfg)
 
@@ -88,16 +97,18 @@ def train(
         if (source or epochs is not None) and photos and not schedule_is_given:
             _fit_warm_up(cfg, photos, launcher)
         if resume or cfg.get("resume"):
-            _choose_resume_point(cfg, resume, notes)
+            choose_resume_point(cfg, resume, notes)
         start = read_checkpoint(cfg.load_from) if cfg.get("load_from") else None
         if start is not None:
             _follow_class_order(cfg, class_names(start))
+            if cfg.get("resume"):
+                take_up_seed(cfg, start, notes)
 
         runner = build_runner(cfg, launcher, notes, start)
         with blaming(f"Cannot build the data loaders of {cfg.filename}"):
             runner.train_loop, runner.val_loop  # noqa: B018 (reading them builds them)
     if cfg.get("resume") and start is not None:
-        _check_resumable(runner, start, cfg.load_from)
+        check_resumable(runner, start)
     del start
     return _run(runner, notes)
 
@@ -107,9 +118,6 @@ def _run(runner: SwinDetRunner, notes: Notes) -> Metrics:
     metrics: Metrics = {}
     evaluation = None
     if runner.val_loop is not None:
-        # A run that was stopped during its last validation resumes with no epoch left.
-        if not any(key.startswith("val/") for key in runner.message_hub.log_scalars):
-            runner.val()
         barrier()
         file, evaluation = Path(runner.work_dir, METRICS), evaluation_of(runner.val_evaluator)
         metrics = json.loads(file.read_bytes()) if file.exists() else {}
@@ -182,32 +190,3 @@ def _fit_warm_up(cfg: Config, photos: int, launcher: str) -> None:
         steps_per_epoch = ceil(photos / (cfg.train_dataloader.get("batch_size", 1) * processes))
         steps = cfg.train_cfg.get("max_iters") or steps_per_epoch * cfg.train_cfg.max_epochs
         limit_warm_up(cfg, steps)
-
-
-def _choose_resume_point(cfg: Config, resume: bool | str | Path, notes: Notes) -> None:
-    last = Path(cfg.work_dir, LAST)
-    if not isinstance(resume, bool):
-        cfg.resume, cfg.load_from = True, str(resume)
-    elif not resume and cfg.get("load_from"):
-        pass  # the config itself says resume=True and names the file, as in mmengine
-    elif last.exists():
-        cfg.resume, cfg.load_from = True, str(last)
-    else:
-        cfg.resume = False
-        notes.warn(f"There is no {LAST} in {cfg.work_dir} to resume; starting afresh.")
-
-
-def _check_resumable(runner: SwinDetRunner, checkpoint: dict[str, Any], path: str) -> None:
-    remedy = f"To start a new run from its weights, use --cfg-options load_from={path}"
-    if "optimizer" not in checkpoint or "cfg_dict" not in checkpoint.get("meta", {}):
-        raise InputError(f"{path} has no training state; only a {LAST} can be resumed. {remedy}")
-    meta = checkpoint["meta"]
-    classes = list(meta["dataset_meta"]["classes"])
-    if classes != list(runner.train_dataloader.dataset.metainfo["classes"]):
-        raise InputError(
-            f"{path} was trained on other classes ({some_of(map(repr, classes))}). {remedy}"
-        )
-    # The saved schedule would silently overrule a new one.
-    epochs = meta["cfg_dict"]["train_cfg"].get("max_epochs")
-    if epochs != runner.cfg.train_cfg.get("max_epochs"):
-        raise InputError(f"{path} is from a run of {epochs} epochs; resume with those. {remedy}")

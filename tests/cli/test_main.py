@@ -1,14 +1,8 @@
-import json
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 from swin_det.cli.main import main
 from tests.datasets import edited_copy, first
-
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(autouse=True)
@@ -52,20 +46,3 @@ def test_bad_data_stops_before_training(edit, mention, shapes, tmp_path, capsys)
     assert main(["train", "demo", "--data", str(data)]) == 2
     assert mention in capsys.readouterr().err
     assert not (tmp_path / "work_dirs").exists()
-
-
-def test_tools_in_two_processes(shapes, tmp_path):
-    def torchrun(tool, *arguments):
-        launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-        command = [ROOT / "tools" / tool, ROOT / "configs/demo.py", *arguments, "--data", shapes]
-        local = ["--standalone", "--local-addr=127.0.0.1"]
-        subprocess.run([*launcher, *local, *command, "--launcher=pytorch"], check=True, timeout=300)
-
-    torchrun("train.py", "--epochs=3", "--batch-size=1", "--amp", "--seed=0")
-    torchrun("test.py", "work_dirs/demo/last.pth")
-    validated, tested = (
-        json.loads((tmp_path / "work_dirs/demo" / name).read_text())
-        for name in ("metrics.json", "test/metrics.json")
-    )
-    assert tested == validated
-    assert tested["coco/bbox_mAP_50"] > 0

@@ -3,7 +3,12 @@ import pytest
 from swin_det.plugin.classes import nested_dicts
 from swin_det.workflows.config import load_config
 from swin_det.workflows.config_data import set_classes
-from swin_det.workflows.config_scaling import limit_warm_up, set_epochs, set_image_size
+from swin_det.workflows.config_scaling import (
+    limit_warm_up,
+    set_accumulation,
+    set_epochs,
+    set_image_size,
+)
 
 
 @pytest.fixture
@@ -49,3 +54,9 @@ def test_mask2former_follows_the_size_and_the_classes():
     assert cfg.model.data_preprocessor.batch_augments[0].size == (416, 416)
     assert cfg.model.panoptic_head.loss_cls.class_weight == [1, 1, 0.1]
     assert cfg.model.panoptic_fusion_head.num_things_classes == 2
+
+
+def test_accumulation_keeps_the_recipe_in_updates(cfg):
+    set_accumulation(cfg, 8)
+    ramp, steps = cfg.param_scheduler
+    assert (ramp.end, steps.milestones, cfg.auto_scale_lr.base_batch_size) == (4000, [8, 11], 2)

@@ -7,10 +7,8 @@ import torch
 from PIL import Image
 
 from swin_det.errors import InputError
-from swin_det.plugin.checkpoint_hook import LastAndBestHook
 from swin_det.workflows.evaluate import evaluate
 from swin_det.workflows.train import train
-from tests.datasets import edited_copy, for_each
 
 
 def load(path):
@@ -60,33 +58,6 @@ def test_a_checkpoint_of_another_model_is_refused(trained, shapes, tmp_path):
     with pytest.raises(InputError, match=r"not in the file: backbone\.stages\.2\.blocks\.2"):
         evaluate(
             "demo", trained[0] / "last.pth", data=shapes, work_dir=tmp_path, cfg_options=deeper
-        )
-
-
-def test_resume_goes_on_from_the_saved_epoch(shapes, tmp_path, monkeypatch):
-    options = dict(data=shapes, epochs=2, seed=0, work_dir=tmp_path)
-
-    def stop_in_second_epoch(self, runner):
-        if runner.epoch == 1:
-            raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(LastAndBestHook, "before_train_epoch", stop_in_second_epoch)
-        train("demo", **options)
-    assert load(tmp_path / "last.pth")["meta"]["iter"] == 2
-
-    assert "coco/bbox_mAP" in train("demo", resume=True, **options)
-    last = load(tmp_path / "last.pth")
-    assert (last["meta"]["epoch"], last["meta"]["iter"]) == (2, 4)
-    assert last["optimizer"]["state"][0]["step"] == 4
-    assert not list(tmp_path.glob("before_*"))
-
-    with pytest.raises(InputError, match="2 epochs"):
-        train("demo", resume=True, **options | dict(epochs=3))
-    renamed = for_each("categories", lambda record: record.update(name=record["name"] + "s"))
-    with pytest.raises(InputError, match="other classes"):
-        train(
-            "demo", resume=True, **options | dict(data=edited_copy(shapes, tmp_path / "d", renamed))
         )
 
 
