@@ -15,4 +15,12 @@ __all__ = ["SinePositionEmbedding"]
 if find_spec("mmdet") is not None:
     from swin_det.plugin import SwinBackbone, SwinClassifier
 
-    __all__ += ["SwinBackbone", "SwinClassifier"]
+    # isort: split
+    from swin_det.errors import InputError, RunError
+    from swin_det.inference.detections import Detections
+    from swin_det.workflows.detector import Detector
+    from swin_det.workflows.evaluate import evaluate
+    from swin_det.workflows.train import train
+
+    __all__ += ["Detections", "Detector", "SwinBackbone", "SwinClassifier", "evaluate", "train"]
+    __all__ += ["InputError", "RunError"]

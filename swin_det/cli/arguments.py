@@ -8,6 +8,8 @@ from mmengine.config import DictAction
 from swin_det import __version__
 from swin_det.scoring.coco import SCORERS
 from swin_det.workflows.convert import TARGETS
+from swin_det.workflows.detector import DEFAULT_SCORE
+from swin_det.workflows.export import PARTS
 
 
 def build_parser() -> ArgumentParser:
@@ -63,6 +65,39 @@ def build_parser() -> ArgumentParser:
     check.add_argument("--draw", metavar="DIR", help="draw the labels over sample photos")
     _add_json(check)
 
+    predict = commands.add_parser("predict", help="draw and list what a checkpoint finds")
+    predict.add_argument("checkpoint", metavar="CHECKPOINT")
+    predict.add_argument("inputs", nargs="+", metavar="INPUT", help="photos, folders or videos")
+    predict.add_argument("--out", type=Path, required=True, metavar="DIR")
+    predict.add_argument(
+        "--score",
+        type=float,
+        default=DEFAULT_SCORE,
+        help="the least that is kept; default: %(default)s",
+    )
+    predict.add_argument(
+        "--tile", type=_positive, metavar="SIZE", help="cover large photos with tiles of this side"
+    )
+    predict.add_argument(
+        "--batch-size", type=_positive, metavar="N", help="default: 4 on a GPU, else 1"
+    )
+    predict.add_argument("--device", help="such as cpu or cuda:1; default: a GPU if there is one")
+    predict.add_argument(
+        "--ids", metavar="FILE.json", help="take image and category ids from this annotation file"
+    )
+    _add_image_size(predict, "default: that of training")
+    _add_config_flag(predict)
+
+    export = commands.add_parser("export", help="write ONNX with free sizes, and check it")
+    export.add_argument("source", metavar="CONFIG_OR_CHECKPOINT")
+    export.add_argument("target", metavar="OUT.onnx")
+    export.add_argument(
+        "--part", choices=PARTS, help="default: a config's backbone, a checkpoint's detector"
+    )
+    _add_config_flag(export)
+
+    commands.add_parser("doctor", help="print versions, devices and back ends")
+
     convert = commands.add_parser("convert", help="change a checkpoint's layout")
     convert.add_argument("source", metavar="SOURCE", help="a file, folder, URL or hf://owner/name")
     convert.add_argument("target", metavar="TARGET", help="a new .pth or .safetensors file")
@@ -78,6 +113,10 @@ def build_parser() -> ArgumentParser:
 
 def _add_config(parser: ArgumentParser) -> None:
     parser.add_argument("config", metavar="CONFIG", help="a path, or the name of a shipped config")
+
+
+def _add_config_flag(parser: ArgumentParser) -> None:
+    parser.add_argument("--config", help="for a checkpoint that lacks its own, or has custom parts")
 
 
 def _add_json(parser: ArgumentParser) -> None:

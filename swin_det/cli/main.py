@@ -27,8 +27,11 @@ from swin_det.plugin.signals import Stopped
 from swin_det.workflows.check import check
 from swin_det.workflows.convert import convert
 from swin_det.workflows.demo import PICTURES, demo
+from swin_det.workflows.doctor import doctor
 from swin_det.workflows.evaluate import evaluate
+from swin_det.workflows.export import export
 from swin_det.workflows.info import info
+from swin_det.workflows.predict import RESULTS, predict
 from swin_det.workflows.report import REPORT
 from swin_det.workflows.score import score
 from swin_det.workflows.train import train
@@ -81,6 +84,15 @@ def _run(command: str, options: dict[str, Any]) -> None:
         print(json.dumps(score(**options), indent=2))
     elif command == "convert":
         print(convert(**options))
+    elif command == "predict":
+        tally = predict(**options)
+        print(f"{tally.objects} objects in {tally.photos} pictures: {options['out'] / RESULTS}")
+        if tally.unreadable:
+            print(f"Files that could not be read: {tally.unreadable}", file=sys.stderr)
+    elif command == "export":
+        print(export(**options))
+    elif command == "doctor":
+        print("\n".join(f"{name:<12} {fact}" for name, fact in doctor().items()))
     elif command == "info":
         with redirect_stdout(sys.stderr):  # mmengine logs to standard output
             summary = info(**options)

@@ -27,7 +27,8 @@ def choose(name: str, maps: Tensor, window: Pair, head_width: int, dropout: floa
             return _BACKENDS[candidate]
         if name != "auto":
             raise InputError(f"attention={name!r} cannot run: {obstacle}. Use attention='auto'.")
-        if not torch.compiler.is_compiling():  # logging would break the graph
+        # Logging would break a compiler's graph, and an export has no other choice.
+        if not (torch.compiler.is_compiling() or torch.onnx.is_in_onnx_export()):
             _say_once(f"attention='auto' passes over {candidate}: {obstacle}.")
     return reference
 

@@ -39,7 +39,7 @@ def window_attention(
     # Each [B, windows, heads, N, C / heads]
     query, key, value = windows.unflatten(-1, (3, heads, -1)).permute(3, 0, 1, 4, 2, 5)
 
-    logits = (query * scale) @ key.mT + relative_position_bias(bias_table, window)
+    logits = (query * scale) @ key.transpose(3, 4) + relative_position_bias(bias_table, window)
     apart = _rolled_together(padded_size, window, shift, qkv.device)  # [windows, N, N]
     logits = logits + apart[:, None].to(logits.dtype) * MASKED_LOGIT
     weights = F.dropout(logits.softmax(dim=-1), dropout)
@@ -61,4 +61,4 @@ def _rolled_together(size: Pair, window: Pair, shift: Pair, device: torch.device
     below, right = (torch.arange(size[i], device=device) >= size[i] - shift[i] for i in (0, 1))
     region = (2 * below.long()[:, None] + right.long())[None, :, :, None]
     labels = partition(region, window)[0]  # [windows, N, 1]
-    return labels != labels.mT
+    return labels != labels.transpose(1, 2)  # ONNX has no .mT

@@ -73,7 +73,8 @@ def precision_recall_chart(evaluation: Evaluation, labels: Sequence[int]) -> Fig
 def confusion_chart(confusion: np.ndarray, classes: Sequence[str], labels: Sequence[int]) -> Figure:
     shown = [*labels, len(classes)]
     counts = confusion[np.ix_(shown, shown)]
-    inches = max(0.42 * len(shown) + 2, 4.2)
+    names = [_name(classes, label) for label in labels]
+    inches = max(0.42 * len(shown), 2.2) + 0.08 * max(10, *(len(text) for text, _ in names)) + 0.5
     figure = Figure((inches, inches), layout="constrained")
     axes = figure.subplots()
     shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
@@ -81,7 +82,6 @@ def confusion_chart(confusion: np.ndarray, classes: Sequence[str], labels: Seque
     for row, column in np.argwhere(counts):
         colour = "white" if shares[row, column] > 0.6 else "black"
         axes.text(column, row, counts[row, column], ha="center", va="center", color=colour, size=9)
-    names = [_name(classes, label) for label in labels]
     for axis, last in ((axes.xaxis, "(missed)"), (axes.yaxis, "(no label)")):
         axis.set_ticks(range(len(shown)), [*(text for text, _ in names), last])
         for tick, (_, look) in zip(axis.get_ticklabels(), names, strict=False):

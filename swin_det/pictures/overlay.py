@@ -91,4 +91,6 @@ def draw_records(
         draw_shapes(photo, [shape(r) for r in panel if r["category_id"] in label_of], long_side)
         for panel in panels
     ]
-    return Image.fromarray(np.hstack([np.asarray(picture) for picture in pictures]))
+    joined = np.hstack([np.asarray(picture) for picture in pictures])
+    joined[:, pictures[0].width :: pictures[0].width] = 255  # a line between the panels
+    return Image.fromarray(joined)

@@ -1,7 +1,8 @@
 """What is registered with mmdet."""
 
-from swin_det.compat import mmcv_ops
+from swin_det.compat import mmcv_ops, opencv
 
+opencv.require()
 mmcv_ops.supply_if_missing()  # mmdet's models cannot be imported before this
 
 from swin_det.plugin import amp, checkpoint_hook, dataset, mask_head, metric  # noqa: E402, F401

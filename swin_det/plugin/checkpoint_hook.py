@@ -118,6 +118,11 @@ def _set_earlier_run_aside(runner: Runner) -> None:
     runner.logger.warning(f"This is a new run; the earlier one's checkpoints are now in {earlier}.")
 
 
+def _config_text(runner: Runner) -> str:
+    """Formatting it takes seconds, so use the copy that the runner made as it started."""
+    return runner.message_hub.get_info("cfg") or runner.cfg.pretty_text
+
+
 def _model_contents(runner: Runner, epoch: int, step: int) -> dict[str, Any]:
     meta = dict(
         epoch=epoch,
@@ -125,7 +130,7 @@ def _model_contents(runner: Runner, epoch: int, step: int) -> dict[str, Any]:
         steps_per_epoch=len(runner.train_dataloader),
         seed=runner.seed,
         dataset_meta=runner.train_dataloader.dataset.metainfo,
-        cfg=runner.cfg.pretty_text,  # where mmdet's tools look
+        cfg=_config_text(runner),  # where mmdet's tools look
         cfg_dict=runner.cfg.to_dict(),  # the same as data: reading it runs no code
     )
     return dict(meta=meta, state_dict=bare(runner.model).state_dict())

@@ -1,6 +1,7 @@
 """mmengine's training loops, able to stop after any update and to go on exactly from there."""
 
 import time
+import warnings
 from collections.abc import Iterator
 from itertools import chain, repeat
 from typing import Any
@@ -46,7 +47,9 @@ class _Resumable:
         self.guard = DivergenceGuard(self.runner)
         if self.runner.val_loop is not None:
             shield_workers(self.runner.val_loop.dataloader)
-        with self.stop_request.listening():
+        with self.stop_request.listening(), warnings.catch_warnings():
+            # Accumulating, resuming or skipping a step all set it off, and all rightly so.
+            warnings.filterwarnings("ignore", r"Detected call of `scheduler.step\(\)` before")
             return super().run()  # type: ignore[misc]
 
     def _step(self, index: int, batch: Any) -> None:

@@ -99,17 +99,10 @@ class SwinDetRunner(Runner):
         if self._train_loop is not None and not self._resume:
             self._start_from(checkpoint, filename)
         else:
-            self._load_whole(dict(checkpoint["state_dict"]), filename)
+            load_every_weight(bare(self.model), checkpoint["state_dict"], filename)
+            self.logger.info(f"Loaded {len(checkpoint['state_dict'])} tensors from {filename}")
         self._has_loaded = True
         return checkpoint
-
-    def _load_whole(self, given: Weights, filename: str) -> None:
-        """Scoring and resuming need every weight."""
-        for prefix, backbone in _backbones(bare(self.model)).items():
-            backbone.convert_in_place(given, prefix)
-        _require_fit(bare(self.model).state_dict(), given, filename)
-        _load_fitting(bare(self.model), given)
-        self.logger.info(f"Loaded {len(given)} tensors from {filename}")
 
     def _start_from(self, checkpoint: dict[str, Any], filename: str) -> None:
         """A new run needs the backbone, and takes whatever else fits its heads and classes."""
@@ -135,6 +128,15 @@ class SwinDetRunner(Runner):
             if layers := sorted({name.rpartition(".")[0] or name for name in names}):
                 report += f"; {kind}: {some_of(layers)}"
         self.logger.log(logging.WARNING if any(left.values()) else logging.INFO, f"{report}.")
+
+
+def load_every_weight(model: nn.Module, weights: Weights, filename: str) -> None:
+    """Scoring, predicting and resuming can leave none out."""
+    weights = dict(weights)
+    for prefix, backbone in _backbones(model).items():
+        backbone.convert_in_place(weights, prefix)
+    _require_fit(model.state_dict(), weights, filename)
+    _load_fitting(model, weights)
 
 
 def _uses_every_map(model: nn.Module) -> bool:

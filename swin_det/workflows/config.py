@@ -4,11 +4,13 @@ import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 from mmengine.config import Config
 
+from swin_det.compat import mmengine_config_bases
 from swin_det.data.problems import Problem
 from swin_det.errors import InputError, RunError, printable
 from swin_det.plugin.runner import SwinDetRunner
@@ -16,6 +18,15 @@ from swin_det.plugin.runner import SwinDetRunner
 _PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package when installed from a wheel; beside it in a checkout.
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+mmengine_config_bases.resolve_in(SHIPPED)
+
+
+def is_config(source: str | Path) -> bool:
+    """As against a checkpoint."""
+    return (
+        Path(source).suffix in (".py", ".json", ".yaml", ".yml")
+        or (SHIPPED / f"{source}.py").is_file()
+    )
 
 
 def load_config(path_or_name: str | Path) -> Config:
@@ -41,7 +52,7 @@ def default_work_dir(cfg: Config) -> Path:
 
 def merge_options(cfg: Config, options: Mapping[str, Any] | None) -> None:
     with blaming("Cannot apply --cfg-options"):
-        cfg.merge_from_dict(dict(options or {}))
+        cfg.merge_from_dict(deepcopy(dict(options or {})))
 
 
 class Notes:

@@ -96,13 +96,16 @@ def _classes(evaluation: Evaluation, mistakes: Mistakes, folder: Path) -> Iterat
     if len(labels) == charts.MOST_CLASSES < len(classes):
         yield f"<p>The charts show the {len(labels)} commonest classes.</p>"
     shown_as = {drawable(name, label)[0]: name for label, name in enumerate(classes)}
-    if key := [f"{short} is {name}" for short, name in shown_as.items() if short != name]:
+    if key := [
+        f"{short} is {name}" for short, name in shown_as.items() if short != printable(name)
+    ]:
         yield f"<p>In the pictures, {_text('; '.join(key))}.</p>"
     yield _picture(charts.precision_recall_chart(evaluation, labels), folder, "precision_recall")
     yield "<h2>Confusion</h2>"
+    why = ", which best balances misses and false finds (F1)" * bool(mistakes.confusion.trace())
     yield (
         f"<p>Boxes are paired at IoU {MATCH_IOU}. Here and below, detections count from a score of "
-        f"{mistakes.threshold:.2f}, which best balances misses and false finds (F1).</p>"
+        f"{mistakes.threshold:.2f}{why}.</p>"
     )
     yield _picture(charts.confusion_chart(mistakes.confusion, classes, labels), folder, "confusion")
 

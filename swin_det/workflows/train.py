@@ -154,10 +154,8 @@ def _use_data(cfg: Config, training: Split, validation: Split) -> None:
             f"{labels.path} has no annotations to train on. Export it with its labels."
         )
     config_data.set_classes(cfg, labels.classes)
-    # Both reach `test` and `predict` through the checkpoint.
-    cfg.category_ids = [[name, key] for key, name in labels.categories.items()]
     if training.part is not None:
-        cfg.held_out_of = fingerprint(labels)
+        cfg.held_out_of = fingerprint(labels)  # for `test`, through the checkpoint
 
 
 def _fit_to_data(cfg: Config, notes: Notes) -> int:
@@ -171,6 +169,8 @@ def _fit_to_data(cfg: Config, notes: Notes) -> int:
     if labels and config_data.wants_masks(cfg) and not any(each.has_masks for each in labels):
         config_data.drop_masks(cfg)
         notes.warn("The training data has no masks, so this run trains and scores boxes alone.")
+    if labels:  # for `predict`, through the checkpoint
+        cfg.category_ids = [[name, key] for key, name in labels[0].categories.items()]
     config_data.fit_to_mask_forms(cfg, labels)
     return sum(len(each.images) for each in labels)
 

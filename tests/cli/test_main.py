@@ -1,3 +1,8 @@
+import os
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 
@@ -46,3 +51,21 @@ def test_bad_data_stops_before_training(edit, mention, shapes, tmp_path, capsys)
     assert main(["train", "demo", "--data", str(data)]) == 2
     assert mention in capsys.readouterr().err
     assert not (tmp_path / "work_dirs").exists()
+
+
+def test_doctor(capsys):
+    assert main(["doctor"]) == 0
+    facts = capsys.readouterr().out
+    assert f"torch        {version('torch')}\n" in facts
+    assert "attention back end: sdpa" in facts and "from torchvision" in facts
+
+
+def test_a_server_without_libgl(tmp_path):
+    (tmp_path / "cv2.py").write_text(
+        "raise ImportError('libGL.so.1: cannot open shared object file')"
+    )
+    command = [Path(sys.executable).with_name("swin-det"), "doctor"]
+    environment = os.environ | dict(PYTHONPATH=str(tmp_path))
+    ended = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert ended.returncode == 2
+    assert "apt-get install libgl1" in ended.stderr and "Traceback" not in ended.stderr

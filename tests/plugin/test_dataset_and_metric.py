@@ -81,7 +81,7 @@ def test_data_of_other_classes_is_refused(shapes):
 
 def test_other_thresholds_are_scored_as_mmdet_does(shapes):
     ours, mmdets = (
-        score(shapes, offset=4.0, kind=kind, iou_thrs=np.array([0.7]))["coco/bbox_mAP"]
+        score(shapes, offset=4.0, kind=kind, iou_thrs=np.linspace(0.3, 0.8, 6))["coco/bbox_mAP"]
         for kind in (NamedCocoMetric, CocoMetric)
     )
     assert ours == mmdets != score(shapes, offset=4.0)["coco/bbox_mAP"]

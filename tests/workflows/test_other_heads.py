@@ -1,10 +1,12 @@
 """Each shipped family, narrowed, through the real commands."""
 
+import json
 from functools import partial
 
 import pytest
 import torch
 
+from swin_det import Detector
 from swin_det.plugin.checkpoint_hook import LastAndBestHook
 from swin_det.plugin.classes import nested_dicts
 from swin_det.workflows.config import load_config
@@ -80,3 +82,7 @@ def test_trains_a_step_and_predicts(name, amp, shapes, tmp_path, monkeypatch):
         )
         results = [(tmp_path / f"{run}.bbox.json").read_text() for run in ("found", "again")]
         assert results[0] == results[1]
+        found = Detector.load(tmp_path / "run/last.pth").predict(shapes / "val/0001.png", score=0)
+        expected = sorted((record["score"] for record in json.loads(results[0])), reverse=True)
+        assert found.scores.tolist() == pytest.approx(expected, abs=1e-5)
+        assert (found.masks is not None) == ("coco/segm_mAP" in scores)

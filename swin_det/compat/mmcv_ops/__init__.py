@@ -41,6 +41,10 @@ def supply_if_missing() -> None:
     sys.modules[_EXTENSION] = module
 
 
+def is_supplied() -> bool:
+    return getattr(sys.modules.get(_EXTENSION), "nms", None) is nms.nms
+
+
 def _missing_op(name: str) -> Callable[..., NoReturn]:
     """mmcv looks up every op on import, so one that we lack may fail only when it is called."""
     if name.startswith("__"):

@@ -1,0 +1,91 @@
+"""Find the photos and videos that a user names, and read and write videos."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from swin_det.data.photo_paths import walk_files
+from swin_det.errors import InputError, RunError
+
+_PHOTOS = ".jpg .jpeg .jfif .png .tif .tiff .bmp .webp .gif .ppm .pgm .jp2 .avif .heic".split()  # noqa: SIM905
+_VIDEOS = ".mp4 .m4v .mov .avi .mkv .webm .mpg .mpeg .wmv".split()  # noqa: SIM905
+_KEPT_SUFFIXES = (".jpg", ".jpeg", ".png", ".mp4")
+_USUAL_FRAME_RATE = 25
+
+
+class Media(NamedTuple):
+    path: Path
+    name: str  # its path below the folder that all the inputs share, so no two are alike
+
+    @property
+    def is_video(self) -> bool:
+        return self.path.suffix.lower() in _VIDEOS
+
+    @property
+    def drawn_name(self) -> str:
+        if self.path.suffix.lower() in _KEPT_SUFFIXES:
+            return self.name
+        return self.name + (".mp4" if self.is_video else ".jpg")
+
+
+def find_media(inputs: Sequence[str | Path], out: Path) -> list[Media]:
+    """In order. Folders are searched to any depth, except `out`."""
+    given = [Path(os.path.abspath(Path(path).expanduser())) for path in inputs]  # noqa: PTH100 (resolving links would rename them)
+    files: dict[Path, None] = {}
+    for path in given:
+        if not path.exists():
+            raise InputError(f"There is no file or folder {path}.")
+        holds_out = out.resolve().is_relative_to(path.resolve()) and out.resolve() != path.resolve()
+        found = [
+            Path(folder, name)
+            for folder, names in walk_files(path)
+            if not (holds_out and Path(folder).resolve().is_relative_to(out.resolve()))
+            for name in names
+            if Path(name).suffix.lower() in _PHOTOS + _VIDEOS
+        ]
+        if path.is_dir() and not found:
+            raise InputError(f"{path} has no photos or videos, such as .jpg, .png or .mp4 files.")
+        files.update(dict.fromkeys(found or [path]))
+    root = os.path.commonpath([path if path.is_dir() else path.parent for path in given])
+    media = [Media(file, file.relative_to(root).as_posix()) for file in files]
+
+    taken = {file.resolve() for file in files}
+    for item in media:
+        if (target := (out / item.drawn_name).resolve()) in taken:
+            raise InputError(
+                f"The picture of {item.path} would overwrite {target}. Choose another --out."
+            )
+        taken.add(target)
+    return media
+
+
+class Video:
+    def __init__(self, path: Path) -> None:
+        self._capture = cv2.VideoCapture(str(path))
+        self.stated_frames = max(int(self._capture.get(cv2.CAP_PROP_FRAME_COUNT)), 0)
+        rate = self._capture.get(cv2.CAP_PROP_FPS)
+        self._rate = rate if rate > 0 else _USUAL_FRAME_RATE
+        self._writer: cv2.VideoWriter | None = None
+
+    def frames(self) -> Iterator[np.ndarray]:
+        """[H, W, 3] RGB"""
+        while (frame := self._capture.read()[1]) is not None:
+            yield cv2.cvtColor(frame, cv2.COLOR_BGR2RGB)
+
+    def write(self, frame: np.ndarray, target: Path) -> None:
+        """Add a frame to a new video of the same rate."""
+        if self._writer is None:
+            codec = cv2.VideoWriter.fourcc(*"mp4v")  # the one that OpenCV's wheels all have
+            self._writer = cv2.VideoWriter(str(target), codec, self._rate, frame.shape[1::-1])
+            if not self._writer.isOpened():
+                raise RunError(f"Cannot write the video {target}. Choose another --out.")
+        self._writer.write(cv2.cvtColor(frame, cv2.COLOR_RGB2BGR))
+
+    def close(self) -> None:
+        self._capture.release()
+        if self._writer is not None:
+            self._writer.release()
