@@ -36,6 +36,10 @@ def all_cases() -> dict[str, Case]:
         MMLogger.get_instance("mmengine", log_level=logging.ERROR)
         for mode, train in modes.items():
             cases[f"detector-{mode}"] = partial(whole_detector, train=train)
+        if find_spec("onnxruntime"):
+            from benchmarks.exported import in_onnxruntime
+
+            cases["onnxruntime-infer-fp32"] = in_onnxruntime
     cases["held-for-backward"] = memory.held_for_backward
     for size in ((640, 960), (1280, 1920), (2560, 3840)):
         cases[f"peak-{size[0]}x{size[1]}"] = partial(memory.inference_peak, size=size)

@@ -32,7 +32,7 @@ class _Features(nn.Module):
         return self.run(self.model, images)
 
 
-def ours(shape: Shape, attention: str = "auto") -> nn.Module:
+def ours(shape: Shape, attention: str = "auto") -> SwinTrunk:
     window = (shape.window, shape.window)
     return SwinTrunk(
         SwinSpec(*shape[:3], (4, 2, 2, 2), _STAGES, window_size=window, attention=attention)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import combinations
 from math import ceil
+from typing import Any
 
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
@@ -72,7 +73,8 @@ def _interiors(tiles: np.ndarray) -> np.ndarray:
     return tiles + inwards * np.where(tiles == photo, -np.inf, margin)
 
 
-def _holds(regions: np.ndarray, box: np.ndarray) -> np.ndarray:
+def _holds(regions: np.ndarray, box: np.ndarray) -> Any:
+    """Either may be a stack of boxes."""
     return (regions[..., :2] <= box[..., :2]).all(-1) & (box[..., 2:] <= regions[..., 2:]).all(-1)
 
 

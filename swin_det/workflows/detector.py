@@ -139,7 +139,7 @@ def _unpacked(sample: Any, photo: np.ndarray, score: float) -> list[Found]:
 def _enlarged(patch: Patch, factors: np.ndarray) -> Patch:
     if (factors == 1).all() or not patch.pixels.size:
         return patch
-    left, top, right, bottom = (patch.box * factors).round().astype(int).tolist()
+    left, top, right, bottom = (factors * patch.box).round().astype(int).tolist()
     pixels = cv2.resize(patch.pixels.astype(np.uint8) * np.uint8(255), (right - left, bottom - top))
     return Patch(pixels > 127, left, top)
 

@@ -122,13 +122,13 @@ def _traced(module: nn.Module, example: Tensor, axes: dict[str, dict[int, str]])
         torch.onnx.export(
             module,
             (example,),
-            file,
+            file,  # type: ignore[arg-type]
             input_names=names[:1],
             output_names=names[1:],
             dynamic_axes=axes,
             opset_version=_OPSET,
             dynamo=False,
-        )  # type: ignore[arg-type]
+        )
     return file.getvalue()
 
 
