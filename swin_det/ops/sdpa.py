@@ -8,6 +8,7 @@ from torch import Tensor
 
 from swin_det.ops.chunk_attention import attend, gradients
 from swin_det.ops.chunking import gather, map_chunks, scatter
+from swin_det.ops.custom_ops import Ints
 from swin_det.ops.windows import Pair, relative_position_bias, window_chunks
 
 
@@ -42,8 +43,8 @@ def _opaque(
     qkv: Tensor,
     qkv_bias: Tensor | None,
     bias: Tensor,
-    window: list[int],
-    shift: list[int],
+    window: Ints,
+    shift: Ints,
     scale: float,
 ) -> Tensor:
     in_chunk = partial(attend, qkv_bias=qkv_bias, bias=bias.detach(), scale=scale, dropout=0.0)
@@ -57,8 +58,8 @@ def _opaque_gradients(
     qkv: Tensor,
     qkv_bias: Tensor | None,
     bias: Tensor,
-    window: list[int],
-    shift: list[int],
+    window: Ints,
+    shift: Ints,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     chunks = window_chunks(qkv, window, shift)

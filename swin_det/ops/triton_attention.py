@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from swin_det.ops.custom_ops import Ints
 from swin_det.ops.windows import Pair, table_rows
 
 _HAS_TRITON = find_spec("triton") is not None
@@ -76,7 +77,7 @@ def launch_options(dtype: torch.dtype) -> dict[str, int]:
 
 
 def _prepare(
-    qkv: Tensor, qkv_bias: Tensor, table: Tensor, window: list[int]
+    qkv: Tensor, qkv_bias: Tensor, table: Tensor, window: Ints
 ) -> tuple[tuple[Tensor, ...], int, dict[str, int]]:
     """Both kernels' first arguments, the number of windows, and the constants."""
     batch, height, width, channels = qkv.shape
@@ -88,7 +89,7 @@ def _prepare(
 
 @torch.library.custom_op("swin_det::triton_window_attention", mutates_args=())
 def _attention(
-    qkv: Tensor, qkv_bias: Tensor, table: Tensor, window: list[int], shift: list[int], scale: float
+    qkv: Tensor, qkv_bias: Tensor, table: Tensor, window: Ints, shift: Ints, scale: float
 ) -> tuple[Tensor, Tensor]:
     from swin_det.ops.triton_kernels import forward
 
@@ -108,8 +109,8 @@ def _gradients(
     table: Tensor,
     output: Tensor,
     log_sums: Tensor,
-    window: list[int],
-    shift: list[int],
+    window: Ints,
+    shift: Ints,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     from swin_det.ops.triton_kernels import backward
