@@ -1,5 +1,5 @@
 import os
-import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -28,6 +28,15 @@ class TorchRandom:
 
 
 register_random(TORCH_RANDOM := TorchRandom())
+
+
+@pytest.fixture(autouse=True, scope="session")
+def configs_unformatted():
+    """mmengine lays a config out with yapf three times a run, which outlasts a tiny run itself."""
+    with pytest.MonkeyPatch.context() as patch:
+        if find_spec("mmengine"):
+            patch.setattr("mmengine.config.config.FormatCode", lambda text, **_: (text, False))
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -83,4 +92,5 @@ def tiny(tmp_path_factory):
 @pytest.fixture
 def without_report(monkeypatch):
     """Drawing it takes longer than a tiny run."""
-    monkeypatch.setattr(sys.modules["swin_det.workflows.train"], "write_report", lambda *_: None)
+    for workflow in ("train", "evaluate"):
+        monkeypatch.setattr(f"swin_det.workflows.{workflow}.write_report", lambda *_: None)

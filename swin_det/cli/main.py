@@ -54,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (InputError, MissingOpError) as error:
         print(f"swin-det: error: {error}", file=sys.stderr)
         return _USER_MISTAKE
-    except RunError as error:
+    except (RunError, OSError) as error:
         print(f"swin-det: error: {error}", file=sys.stderr)
         return _FAULT
     except Stopped as stop:

@@ -18,7 +18,8 @@ from swin_det.workflows.info import Summary
 
 @master_only
 def print_scores(metrics: Mapping[str, float | None]) -> None:
-    for heading, *rows in score_tables(metrics):
+    others = [[["Metric", "Value"], *([key, str(value)] for key, value in metrics.items())]]
+    for heading, *rows in score_tables(metrics) or others * bool(metrics):
         print(_table(heading, rows))
 
 

@@ -36,7 +36,7 @@ class StopRequest:
             yield
         finally:
             for number, handler in earlier.items():
-                signal.signal(number, handler)
+                signal.signal(number, handler or signal.SIG_DFL)
 
     def _note(self, number: int, frame: Any) -> None:
         if not self.signal_number:

@@ -9,10 +9,11 @@ from typing import Any, BinaryIO
 import numpy as np
 import torch
 
-from swin_det.errors import RunError
+from swin_det.errors import InputError, RunError
 
 FORMAT_KEY = "format_version"
 FORMAT_VERSION = 1
+_WRONG_PLACE = (PermissionError, FileNotFoundError, IsADirectoryError, NotADirectoryError)
 
 
 def write_checkpoint(contents: Mapping[str, Any], path: Path) -> None:
@@ -36,7 +37,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         cause = error if isinstance(error, OSError) else error.__context__
         if not isinstance(cause, OSError):
             raise
-        raise RunError(
+        raise (InputError if isinstance(cause, _WRONG_PLACE) else RunError)(
             f"Cannot write {path}: {cause.strerror or cause}. Any earlier file of that name is "
             "whole. Free some space, or choose another folder."
         ) from error

@@ -75,7 +75,7 @@ def splits_of(cfg: Config, phase: Phase) -> list[Split]:
             )
         dataset["type"] = _DATASET
         for metric in metrics_of(cfg, phase):
-            if Path(metric.get("ann_file") or file).absolute() == file.absolute():
+            if Path(metric.get("ann_file") or "").absolute() == file.absolute():
                 metric.update(type=_METRIC, ann_file=str(file), photos=str(photos))
         splits.append(Split(file, photos, dataset.get("part")))
     return splits

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import cv2
 import numpy as np
 import torch
+from mmengine.dataset import pseudo_collate
 from PIL import Image
 
 from swin_det.data.photos import read_photo, to_rgb
@@ -35,9 +36,8 @@ class Detector:
         self.classes: tuple[str, ...] = saved.classes
         self._model: Any = saved.model.to(device)
         self._steps = [*saved.resizing, PackDetInputs()]
-        self._has_masks = any(
-            hasattr(self._model, name) for name in ("mask_head", "panoptic_head")
-        ) or getattr(getattr(self._model, "roi_head", None), "with_mask", False)
+        heads = {name.rpartition(".")[2] for name, _ in self._model.named_modules()}
+        self._has_masks = bool(heads & {"mask_head", "panoptic_head"})
 
     @classmethod
     def load(
@@ -95,12 +95,7 @@ class Detector:
         samples = []
         # Padding to a neighbour's size would change a photo's features.
         for _, alike in groupby(map(self._packed, photos), lambda item: item["inputs"].shape):
-            inputs, data_samples = zip(
-                *((i["inputs"], i["data_samples"]) for i in alike), strict=True
-            )
-            samples += self._model.test_step(
-                dict(inputs=list(inputs), data_samples=list(data_samples))
-            )
+            samples += self._model.test_step(pseudo_collate(list(alike)))
         return [
             _unpacked(sample, photo, score) for sample, photo in zip(samples, photos, strict=True)
         ]

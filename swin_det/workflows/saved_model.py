@@ -1,6 +1,7 @@
 """Rebuild a trained model from its checkpoint alone, running nothing that the file holds."""
 
 import ast
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,12 +20,20 @@ from swin_det.workflows.config import blaming, load_config
 from swin_det.workflows.config_data import datasets_of, drop_masks
 from swin_det.workflows.config_scaling import set_image_size
 
+from mmdet.datasets import CocoDataset
 from mmdet.registry import MODELS, TASK_UTILS, TRANSFORMS
 
 _UNREGISTERED_TYPES = ("nms", "soft_nms", "RoIAlign", "nearest", "bilinear")
 _RESIZING = ("Resize", "FixScaleResize", "FixShapeResize", "Pad")
 # These evaluate an argument, or run a config or a download that it names.
-_UNSAFE_MODULES = ("tracking", "language_models", "kd_one_stage", ".lad", "rfsearch", "wrappers")
+_UNSAFE_MODULES = (
+    "tracking",
+    "language_models",
+    "kd_one_stage",
+    ".lad",
+    "rfsearch",
+    "model.wrappers",
+)
 _NOT_FOR_PREDICTING = ("_scope_", "init_cfg", "pretrained", "batch_augments")
 
 
@@ -59,7 +68,7 @@ def load_model(
             set_image_size(cfg, image_size)
         dataset = [*datasets_of(cfg, "test"), *datasets_of(cfg, "val")][0]
         resizing = [
-            s for s in dataset["pipeline"] if not str(s["type"]).startswith(("Load", "Pack"))
+            s for s in dataset["pipeline"] if not _name(s["type"]).startswith(("Load", "Pack"))
         ]
         if "train_cfg" in cfg.model:
             cfg.model.train_cfg = None
@@ -75,18 +84,24 @@ def load_model(
             steps = [TRANSFORMS.build(step) for step in resizing]
     load_every_weight(model, contents["state_dict"], str(checkpoint))
 
-    count = max(
-        n.get("num_classes") or n.get("num_things_classes") or 0 for n in nested_dicts(cfg.model)
-    )
-    names = classes or (dataset.get("metainfo") or {}).get("classes") or range(count)
+    names = classes or _classes_in_config(cfg, dataset)
     return SavedModel(
         model.eval(), steps, tuple(map(str, names)), dict(trained.get("category_ids") or ())
     )
 
 
+def _classes_in_config(cfg: Config, dataset: dict[str, Any]) -> Sequence[Any]:
+    """Numbers, if it names none."""
+    heads = nested_dicts(cfg.model)
+    count = max(head.get("num_classes") or head.get("num_things_classes") or 0 for head in heads)
+    usual = CocoDataset.METAINFO if str(dataset.get("type")).endswith("CocoDataset") else {}
+    names = (dataset.get("metainfo") or usual).get("classes", ())
+    return names if len(names) == count else range(count)
+
+
 def _require_known_types(model: Any, resizing: list[Any], checkpoint: str | Path) -> None:
     """A registry would import and call any dotted name, and mmcv evaluates the name of an NMS."""
-    unknown = [step["type"] for step in resizing if step["type"] not in _RESIZING]
+    unknown = [step["type"] for step in resizing if _name(step["type"]) not in _RESIZING]
     unknown += [
         node["type"]
         for node in nested_dicts(model)
@@ -99,10 +114,14 @@ def _require_known_types(model: Any, resizing: list[Any], checkpoint: str | Path
         )
 
 
+def _name(kind: Any) -> str:
+    return str(kind).removeprefix("mmdet.")
+
+
 def _is_known(kind: Any) -> bool:
     if kind in _UNREGISTERED_TYPES:
         return True
-    name = str(kind).removeprefix("mmdet.")
+    name = _name(kind)
     for registry in (MODELS, MODELS.parent, TASK_UTILS):
         registry.import_from_location()
         if isinstance(kind, str) and name in registry.module_dict:

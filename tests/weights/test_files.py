@@ -10,7 +10,7 @@ from mmengine import ConfigDict
 from mmengine.logging import HistoryBuffer
 from safetensors.torch import save_file
 
-from swin_det.errors import InputError
+from swin_det.errors import InputError, RunError
 from swin_det.weights.checkpoint import replacing, write_checkpoint
 from swin_det.weights.reading import Unread, class_names, read_checkpoint
 
@@ -28,7 +28,7 @@ def test_written_checkpoints_are_plain(tmp_path):
 def test_a_failed_write_keeps_the_old_file(tmp_path):
     path = tmp_path / "last.pth"
     path.write_bytes(b"old")
-    with pytest.raises(OSError, match="disk full"), replacing(path) as file:
+    with pytest.raises(RunError, match="disk full"), replacing(path) as file:
         file.write(b"half")
         raise OSError("disk full")
     assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == {"last.pth": b"old"}

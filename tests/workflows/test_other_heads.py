@@ -14,6 +14,7 @@ from swin_det.workflows.evaluate import evaluate
 from swin_det.workflows.train import train
 from tests.helpers import NARROW
 
+pytestmark = pytest.mark.usefixtures("without_report")
 FAMILIES = [
     "faster_rcnn_swin_t",
     "retinanet_swin_t",

@@ -14,6 +14,7 @@ from tests.helpers import assert_all_close
 
 from mmdet.apis import DetInferencer, inference_detector, init_detector
 
+pytestmark = pytest.mark.usefixtures("without_report")
 FROZEN = {"optim_wrapper.optimizer.lr": 0.0}
 
 
