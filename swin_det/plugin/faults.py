@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from swin_det.data.photos import PhotoError
 from swin_det.errors import RunError, some_of
 
-MOST_BAD_STEPS = 10  # in a row
+MOST_BAD_STEPS = 10  # with no good update between them
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|can't allocate memory|not enough memory|bad_alloc|Insufficient memory"
 )
@@ -87,7 +87,9 @@ class DivergenceGuard:
         """Call in every process, after the step's update and before any hook saves."""
         (is_bad,) = in_any_process(not (self._is_finite and bool(loss.isfinite())))
         if not is_bad:
-            self._bad_steps, self._good_batch = [], batch
+            self._good_batch = batch
+            if self._runner.optim_wrapper.should_update():  # one bad batch spoils its whole update
+                self._bad_steps = []
             return
         _restore(self._statistics)
         step = self._runner.iter + 1

@@ -9,7 +9,7 @@ from mmengine.runner import Runner
 
 from swin_det.scoring.coco import FIGURES, KINDS
 
-_MOST_POINTS = 100
+_MOST_POINTS = 40  # each is a mean, so fewer make a smoother curve
 
 
 class HistoryHook(Hook):

@@ -142,10 +142,7 @@ def load_every_weight(model: nn.Module, weights: Weights, filename: str) -> None
 def _uses_every_map(model: nn.Module) -> bool:
     """DDP waits for a gradient of every weight, and the norm of an unused map gets none."""
     neck = getattr(model, "neck", None)
-    return isinstance(neck, FPN) and (neck.start_level, neck.backbone_end_level) == (
-        0,
-        neck.num_ins,
-    )
+    return isinstance(neck, FPN) and len(neck.lateral_convs) == neck.num_ins
 
 
 def _backbones(model: nn.Module) -> dict[str, SwinBackbone]:

@@ -55,6 +55,12 @@ def test_a_lasting_nan_stops_the_run(tiny, shapes, tmp_path, monkeypatch):
     assert all(weight.isfinite().all() for weight in last(tmp_path)["state_dict"].values())
 
 
+def test_a_run_whose_every_accumulation_is_spoilt_stops(tiny, shapes, tmp_path, monkeypatch):
+    spoil_photos(monkeypatch, lambda step: step % 4 == 1)
+    with pytest.raises(RunError, match="from step 1 "):
+        train(tiny, data=shapes, epochs=6, accumulate=4, work_dir=tmp_path)
+
+
 def test_an_update_that_ruins_the_weights_is_not_saved(tiny, shapes, tmp_path, monkeypatch):
     def raise_the_rate(hook, runner, *args, **kwargs):
         if runner.iter == 7:  # the last step of the second epoch
