@@ -2,7 +2,8 @@
 
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Generator
+from contextlib import closing
 from itertools import chain, repeat
 from typing import Any
 
@@ -72,7 +73,7 @@ class _Resumable:
         if signal_number:
             raise Stopped(signal_number, self._iter)
 
-    def _loaded(self) -> Iterator[Any]:
+    def _loaded(self) -> Generator[Any, None, None]:
         """A corrupt photo ends the run, but need not cost the steps since the last checkpoint."""
         first = self._iter
         try:
@@ -122,8 +123,9 @@ class ResumableStepLoop(_Resumable, IterBasedTrainLoop):
     def run(self) -> nn.Module:
         self._batches.plan(0, self._iter, self.max_iters, is_endless=True)
         # mmengine draws and drops a batch for each step that is done.
-        self.dataloader_iterator = chain(repeat(None, self._iter), self._loaded())
-        return super().run()
+        with closing(self._loaded()) as batches:
+            self.dataloader_iterator = chain(repeat(None, self._iter), batches)
+            return super().run()
 
     def run_iter(self, data_batch: Any) -> None:
         self._step(self._iter, data_batch)

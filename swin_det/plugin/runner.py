@@ -1,16 +1,20 @@
 """mmengine's runner, with strict and safe loading, exact resuming and a quiet console."""
 
 import logging
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 from mmengine.dist import all_gather_object
 from mmengine.logging import MMLogger
 from mmengine.runner import BaseLoop, Runner
+from mmengine.visualization import Visualizer
 from torch import nn
+from torch.utils.data import DataLoader
 
-from swin_det.compat import mmengine_cpu_processes
+from swin_det.compat import mmengine_cpu_processes, torch_persistent_workers
 from swin_det.errors import InputError, some_of
 from swin_det.plugin.backbone import SwinBackbone
 from swin_det.plugin.checkpoint_hook import LAST
@@ -36,12 +40,22 @@ class SwinDetRunner(Runner):
         self.register_hook(LoopHook())
 
     def train(self) -> nn.Module:
-        with closing(self._progress), explaining_faults(TRAINING_REMEDY):
+        with self._tidying_up(), explaining_faults(TRAINING_REMEDY):
             return super().train()
 
     def test(self) -> dict[str, Any]:
-        with closing(self._progress), explaining_faults(PREDICTING_REMEDY):
+        with self._tidying_up(), explaining_faults(PREDICTING_REMEDY):
             return super().test()
+
+    @contextmanager
+    def _tidying_up(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self._progress.close()
+            for loop in (self._train_loop, self._val_loop, self._test_loop):
+                if isinstance(loop, BaseLoop) and isinstance(loop.dataloader, DataLoader):
+                    torch_persistent_workers.end(loop.dataloader)
 
     def build_train_loop(self, loop: BaseLoop | dict[str, Any]) -> BaseLoop:
         if isinstance(loop, dict):
@@ -75,6 +89,12 @@ class SwinDetRunner(Runner):
         logger = super().build_logger(*args, **kwargs)
         tidy_console(logger)
         return logger
+
+    def build_visualizer(self, visualizer: Visualizer | dict[str, Any] | None = None) -> Visualizer:
+        # mmengine keeps one for each name, so a second run would log to the first one's folder.
+        if isinstance(visualizer, dict):
+            visualizer = dict(visualizer, name=uuid4().hex)
+        return super().build_visualizer(visualizer)
 
     def dump_config(self) -> None:
         # mmengine would write over a config that lies in the work folder.

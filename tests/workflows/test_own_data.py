@@ -76,6 +76,13 @@ def test_one_file_to_a_report(export, tmp_path, capsys):
     assert {path.stem for path in (run / "report").glob("*.png")} == pictures.keys()
 
 
+def test_each_run_of_a_process_logs_to_its_own_folder(tiny, shapes, tmp_path, without_report):
+    for name, tensorboard in (("first", False), ("second", True)):
+        train(tiny, data=shapes, epochs=1, work_dir=tmp_path / name, tensorboard=tensorboard)
+        assert list((tmp_path / name).glob("*/vis_data/scalars.json"))
+        assert any((tmp_path / name).glob("*/vis_data/events.out.tfevents*")) == tensorboard
+
+
 def test_a_terminal_gets_a_bar(shapes, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     train("demo", data=shapes, epochs=1, work_dir=tmp_path)

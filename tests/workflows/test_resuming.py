@@ -1,5 +1,6 @@
 """A run that is stopped and resumed ends as an unbroken one does."""
 
+import multiprocessing
 import os
 import shlex
 import shutil
@@ -160,3 +161,13 @@ def test_each_released_format_resumes(file, shapes, tmp_path, monkeypatch):
     shutil.copy(file, "last.pth")
     assert "coco/segm_mAP" in train("released.py", work_dir=".", resume=True)
     assert load(tmp_path)["optimizer"]["state"][0]["step"] == 2 * released["meta"]["iter"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [WORKERS | {"train_cfg.max_epochs": 1}, BY_STEPS | {"train_dataloader.num_workers": 1}],
+    ids=["persistent", "counted in steps"],
+)
+def test_a_run_leaves_no_data_workers(options, tiny, shapes, tmp_path):
+    train(tiny, data=shapes, work_dir=tmp_path, cfg_options=options)
+    assert not multiprocessing.active_children()
