@@ -1,9 +1,9 @@
 """Turn a path, a folder, a URL or a Hugging Face name into a local file."""
 
+from collections.abc import Iterator
 from hashlib import sha256
-from http.client import HTTPException
+from http.client import HTTPException, HTTPResponse
 from pathlib import Path, PurePosixPath
-from shutil import copyfileobj
 from urllib.parse import urlsplit
 from urllib.request import urlopen
 
@@ -82,8 +82,16 @@ def _from_url(url: str) -> Path:
 def _download(url: str, path: Path) -> None:
     # torch.hub's downloader has no timeout, and would keep a file that was cut short.
     with urlopen(url, timeout=_TIMEOUT_SECONDS) as response, replacing(path) as file:
-        if response.headers.get_content_type() == "text/html":
-            raise OSError("it is a web page, not a file")
-        copyfileobj(response, file)
-        if response.length:
-            raise OSError(f"the connection closed {response.length} bytes short")
+        file.writelines(_body(response))
+
+
+def _body(response: HTTPResponse) -> Iterator[bytes]:
+    """Raises no OSError, which would be taken for the disk's."""
+    if response.headers.get_content_type() == "text/html":
+        raise HTTPException("it is a web page, not a file")
+    try:
+        yield from iter(lambda: response.read(2**20), b"")
+    except OSError as error:
+        raise HTTPException(error) from error
+    if response.length:
+        raise HTTPException(f"the connection closed {response.length} bytes short")

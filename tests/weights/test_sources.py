@@ -18,6 +18,8 @@ class Files(BaseHTTPRequestHandler):
         self.send_header("Content-Length", len(self.path) + 9 * ("cut" in self.path))
         self.end_headers()
         self.wfile.write(self.path.encode())
+        if "stalled" in self.path:
+            self.rfile.read(1)  # until the client hangs up
 
 
 @pytest.fixture
@@ -41,9 +43,12 @@ def test_each_url_is_fetched_once(server):
 
 
 @pytest.mark.parametrize(
-    ("name", "cause"), [("gone", "404"), ("cut", "short"), ("page", "web page")]
+    ("name", "cause"),
+    [("gone", "404"), ("cut", "short"), ("cut-stalled", "timed out"), ("page", "web page")],
 )
-def test_a_failed_download_is_named_and_not_kept(name, cause, server, tmp_path):
+def test_a_failed_download_is_named_and_not_kept(name, cause, server, tmp_path, monkeypatch):
+    if "stalled" in name:
+        monkeypatch.setattr("swin_det.weights.sources._TIMEOUT_SECONDS", 0.5)
     with pytest.raises(InputError, match=f"{cause}.*local copy"):
         local_file(f"{server.url}/{name}.pth")
     assert not list(tmp_path.rglob("*.pth"))
