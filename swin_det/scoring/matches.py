@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from pycocotools import mask as rle
@@ -18,6 +19,13 @@ class Mistakes:
     threshold: float  # the score that gives the best F1; weaker detections do not count
     confusion: np.ndarray  # [labelled class, detected class], each with a last entry for "none"
     by_image: dict[Id, int]  # misses, false finds and wrong classes
+    poorest_overlap: dict[Id, float]  # of an image's pairs; it ranks those with as many mistakes
+
+
+class _Pair(NamedTuple):
+    label: Record | None
+    detection: Record | None
+    overlap: float = 1.0
 
 
 def find_mistakes(evaluation: Evaluation) -> Mistakes:
@@ -29,9 +37,11 @@ def find_mistakes(evaluation: Evaluation) -> Mistakes:
 
     # Image, score, labelled class and detected class. A miss scores -inf.
     pairs: list[tuple[Id, float, int, int]] = []
+    poorest = {image["id"]: 1.0 for image in truth.images}
     for key, items in truth.by_image().items():
         labels = [item for item in items if item["category_id"] in label_of]
-        for label, detection in _pair(labels, found[key]):
+        for label, detection, overlap in _pair(labels, found[key]):
+            poorest[key] = min(poorest[key], overlap)
             labelled, detected = [
                 label_of[i["category_id"]] if i else none for i in (label, detection)
             ]
@@ -45,10 +55,10 @@ def find_mistakes(evaluation: Evaluation) -> Mistakes:
         if not labelled == detected == none:
             confusion[labelled, detected] += 1
             by_image[key] += labelled != detected
-    return Mistakes(threshold, confusion, by_image)
+    return Mistakes(threshold, confusion, by_image, poorest)
 
 
-def _pair(labels: list[Record], found: list[Record]) -> list[tuple[Record | None, Record | None]]:
+def _pair(labels: list[Record], found: list[Record]) -> list[_Pair]:
     """Each detection, surest first, takes a free label: one of its own class if it can."""
     crowds = np.array([label["iscrowd"] for label in labels], bool)
     classes = [label["category_id"] for label in labels]
@@ -57,17 +67,17 @@ def _pair(labels: list[Record], found: list[Record]) -> list[tuple[Record | None
     ]
     overlaps = np.reshape(rle.iou(*boxes, crowds.tolist()), (len(found), len(labels)))
     free = ~crowds
-    pairs: list[tuple[Record | None, Record | None]] = []
+    pairs = []
     for detection, overlap in zip(found, overlaps, strict=True):
         is_near = overlap >= MATCH_IOU
         is_alike = np.array([key == detection["category_id"] for key in classes], bool)
         if (is_near & free).any():
             best = ((overlap + is_alike) * (is_near & free)).argmax()
             free[best] = False
-            pairs.append((labels[best], detection))
+            pairs.append(_Pair(labels[best], detection, float(overlap[best])))
         elif not (is_near & crowds & is_alike).any():
-            pairs.append((None, detection))
-    return pairs + [(labels[index], None) for index in np.flatnonzero(free)]
+            pairs.append(_Pair(None, detection))
+    return pairs + [_Pair(labels[index], None) for index in np.flatnonzero(free)]
 
 
 def _best_threshold(pairs: np.ndarray, none: int) -> float:

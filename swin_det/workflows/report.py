@@ -115,7 +115,7 @@ def _photos(evaluation: Evaluation, mistakes: Mistakes, folder: Path) -> Iterato
     images = [
         i for i in evaluation.truth.images if "path" in i and (labels[i["id"]] or found[i["id"]])
     ]
-    images.sort(key=lambda image: -mistakes.by_image[image["id"]])
+    images.sort(key=lambda i: (-mistakes.by_image[i["id"]], mistakes.poorest_overlap[i["id"]]))
     worst = min(_WORST, (len(images) + 1) // 2)
     middle = max((len(images) - _TYPICAL) // 2, worst)
     for kind, chosen in (

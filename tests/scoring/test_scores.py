@@ -110,7 +110,7 @@ def test_mistakes_worked_by_hand(tmp_path):
         box(2, 20, score=0.8),  # the wrong class
         box(1, 80, score=0.8),  # on a crowd
         box(2, 100, score=0.7),  # on nothing
-        box(2, 40, score=0.6),  # right
+        box(2, 42, score=0.6),  # right, but loose
         box(1, 120, score=0.1),  # too weak to count
     ]
     truth = read_annotations(write(tmp_path / "truth.json", contents))
@@ -119,3 +119,4 @@ def test_mistakes_worked_by_hand(tmp_path):
     assert mistakes.threshold == 0.6
     assert mistakes.confusion.tolist() == [[1, 1, 0], [0, 1, 1], [0, 1, 0]]
     assert mistakes.by_image == {1: 3, 2: 0}
+    assert mistakes.poorest_overlap == {1: pytest.approx(8 / 12), 2: 1}
