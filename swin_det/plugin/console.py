@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from io import TextIOWrapper
 from typing import Any
 
 from mmengine.dist import is_main_process
@@ -36,12 +37,15 @@ def progress_bar(total: int | None, unit: str, **options: Any) -> tqdm:
     return tqdm(total=total, unit=unit, disable=not has_terminal(), dynamic_ncols=True, **options)
 
 
-def tidy_console(logger: logging.Logger) -> None:
+def tidy_log(logger: logging.Logger) -> None:
     for handler in logger.handlers:
         if type(handler) is logging.StreamHandler:
             handler.addFilter(_is_for_console)
             if has_terminal():
                 handler.setStream(_AboveBars())
+        elif isinstance(handler, logging.FileHandler) and isinstance(handler.stream, TextIOWrapper):
+            # mmengine opens it in the locale's encoding, which may lack the script of a name.
+            handler.stream.reconfigure(encoding="utf-8", errors="backslashreplace")
 
 
 def _is_for_console(record: logging.LogRecord) -> bool:

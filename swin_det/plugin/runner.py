@@ -19,7 +19,7 @@ from swin_det.errors import InputError, some_of
 from swin_det.plugin.backbone import SwinBackbone
 from swin_det.plugin.checkpoint_hook import LAST
 from swin_det.plugin.classes import class_weight_names
-from swin_det.plugin.console import ProgressHook, tidy_console
+from swin_det.plugin.console import ProgressHook, tidy_log
 from swin_det.plugin.faults import PREDICTING_REMEDY, TRAINING_REMEDY, bare, explaining_faults
 from swin_det.plugin.history import HistoryHook
 from swin_det.plugin.loops import RESUMABLE_LOOPS, LoopHook
@@ -87,7 +87,7 @@ class SwinDetRunner(Runner):
 
     def build_logger(self, *args: Any, **kwargs: Any) -> MMLogger:
         logger = super().build_logger(*args, **kwargs)
-        tidy_console(logger)
+        tidy_log(logger)
         return logger
 
     def build_visualizer(self, visualizer: Visualizer | dict[str, Any] | None = None) -> Visualizer:

@@ -1,6 +1,7 @@
 """From a labelling tool's export to scores and a report."""
 
 import json
+import locale
 import shutil
 import sys
 from html.parser import HTMLParser
@@ -81,6 +82,17 @@ def test_each_run_of_a_process_logs_to_its_own_folder(tiny, shapes, tmp_path, wi
         train(tiny, data=shapes, epochs=1, work_dir=tmp_path / name, tensorboard=tensorboard)
         assert list((tmp_path / name).glob("*/vis_data/scalars.json"))
         assert any((tmp_path / name).glob("*/vis_data/events.out.tfevents*")) == tensorboard
+
+
+def test_the_log_file_is_utf8_in_any_locale(tiny, export, tmp_path, without_report):
+    usual = locale.setlocale(locale.LC_CTYPE)
+    locale.setlocale(locale.LC_CTYPE, "C")
+    try:
+        train(tiny, data=export, epochs=1, work_dir=tmp_path / "run")
+    finally:
+        locale.setlocale(locale.LC_CTYPE, usual)
+    (log,) = (tmp_path / "run").glob("*/*.log")
+    assert NAMES[2] in log.read_text("utf-8")
 
 
 def test_a_terminal_gets_a_bar(shapes, tmp_path, capsys, monkeypatch):
