@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image
 from pycocotools import mask as rle
 
 _CORNERS = {"disc": 32, "square": 4, "triangle": 3}
@@ -34,7 +34,7 @@ def write_shapes(folder: Path, train_images: int, val_images: int, seed: int = 0
 
 def _draw_picture(random: np.random.Generator) -> tuple[Image.Image, list[dict[str, Any]]]:
     background = random.uniform(20, 70, 3) + random.normal(0, 8, (SIDE, SIDE, 3))
-    picture = Image.fromarray(background.clip(0, 255).astype(np.uint8))
+    pixels = background.clip(0, 255).astype(np.uint8)  # [H, W, 3]
     placed: list[tuple[np.ndarray, float]] = []
     shapes = []
     for _ in range(5):
@@ -48,10 +48,9 @@ def _draw_picture(random: np.random.Generator) -> tuple[Image.Image, list[dict[s
         angles = random.uniform(0, 2 * np.pi) + np.arange(corners) * 2 * np.pi / corners
         points = centre + radius * np.stack([np.cos(angles), np.sin(angles)], axis=1)  # [n, 2]
         colour = (_BASE_COLOURS[name] + random.uniform(-35, 25, 3)).astype(int)
-        # Pillow puts pixel centres on whole numbers, and COCO on halves.
-        ImageDraw.Draw(picture).polygon((points - 0.5).ravel().tolist(), tuple(colour.tolist()))
         polygon = points.round(2).ravel().tolist()
         (mask,) = rle.frPyObjects([polygon], SIDE, SIDE)
+        pixels[rle.decode(mask) > 0] = colour
         shapes.append(
             dict(
                 category_id=label + 1,
@@ -61,4 +60,4 @@ def _draw_picture(random: np.random.Generator) -> tuple[Image.Image, list[dict[s
                 iscrowd=0,
             )
         )
-    return picture, shapes
+    return Image.fromarray(pixels), shapes
