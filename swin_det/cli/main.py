@@ -86,7 +86,7 @@ def _run(command: str, options: dict[str, Any]) -> None:
         print(convert(**options))
     elif command == "predict":
         tally = predict(**options)
-        print(f"{tally.objects} objects in {tally.photos} pictures: {options['out'] / RESULTS}")
+        print(f"Pictures: {tally.photos}. Objects: {tally.objects}. See {options['out'] / RESULTS}")
         if tally.unreadable:
             print(f"Files that could not be read: {tally.unreadable}", file=sys.stderr)
     elif command == "export":
