@@ -18,7 +18,7 @@ Case = Callable[[Setup], dict[str, str]]
 
 
 def all_cases() -> dict[str, Case]:
-    shapes = {"tiny": peers.TINY, "base12": peers.BASE_12}
+    shapes = {"tiny": peers.TINY, "base12": peers.BASE_12, "v2": peers.V2_TINY}
     modes = {"infer": False, "train": True}
     dtypes = {"fp32": torch.float32, "bf16": torch.bfloat16}
     cases: dict[str, Case] = {}

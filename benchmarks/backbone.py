@@ -71,8 +71,9 @@ def as_row(times: Mapping[str, list[float]]) -> dict[str, str]:
 def _compare(
     setup: Setup, shape: peers.Shape, run: Callable[[nn.Module, int], None]
 ) -> dict[str, list[float]]:
+    rivals = [name for name in setup.rivals if shape.version == 1 or "mmdet" not in name]
     runs: dict[str, Run] = {
-        name: partial(run, setup.build(name, shape)) for name in ("ours", *setup.rivals)
+        name: partial(run, setup.build(name, shape)) for name in ("ours", *rivals)
     }
     return in_turn(runs, setup.rounds)
 

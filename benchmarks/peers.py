@@ -1,6 +1,7 @@
 """Each library's Swin, with random weights, as a module from images to four feature maps."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -18,9 +19,13 @@ class Shape(NamedTuple):
     depths: tuple[int, ...]
     num_heads: tuple[int, ...]
     window: int
+    version: int = 1
 
 
 TINY, BASE_12 = Shape(**ARCHS["tiny"], window=7), Shape(**ARCHS["base"], window=12)
+
+
+V2_TINY = TINY._replace(window=8, version=2)
 
 
 class _Features(nn.Module):
@@ -34,35 +39,38 @@ class _Features(nn.Module):
 
 def ours(shape: Shape, attention: str = "auto") -> SwinTrunk:
     window = (shape.window, shape.window)
-    return SwinTrunk(
-        SwinSpec(*shape[:3], (4, 2, 2, 2), _STAGES, window_size=window, attention=attention)
-    )
+    spec = SwinSpec(*shape[:3], (4, 2, 2, 2), _STAGES, window_size=window, attention=attention)
+    return SwinTrunk(replace(spec, version=shape.version, pretrained_window_sizes=(window,) * 4))
 
 
 def _mmdet(shape: Shape) -> nn.Module:
     from mmdet.models.backbones import SwinTransformer
 
-    width, depths, heads, window = shape
+    width, depths, heads, window, _ = shape
     return SwinTransformer(embed_dims=width, depths=depths, num_heads=heads, window_size=window)
 
 
 def _torchvision(shape: Shape) -> nn.Module:
     from torchvision.models import SwinTransformer
+    from torchvision.models.swin_transformer import PatchMergingV2, SwinTransformerBlockV2
 
     def run(features: nn.Sequential, maps: Tensor) -> list[Tensor]:
         return [maps := features[2 * stage : 2 * stage + 2](maps) for stage in _STAGES]
 
-    width, depths, heads, window = shape
+    width, depths, heads, window, _ = shape
+    v2 = dict(block=SwinTransformerBlockV2, downsample_layer=PatchMergingV2)
     model = SwinTransformer(
-        [4, 4], width, depths, heads, [window, window], stochastic_depth_prob=_DROP_PATH_RATE
+        *([4, 4], width, depths, heads, [window, window]),
+        stochastic_depth_prob=_DROP_PATH_RATE,
+        **v2 if shape.version == 2 else {},
     )
     return _Features(model.features, run)
 
 
 def _timm(shape: Shape) -> nn.Module:
-    from timm.models import SwinTransformer
+    from timm.models import SwinTransformer, SwinTransformerV2
 
-    model = SwinTransformer(
+    model = (SwinTransformerV2 if shape.version == 2 else SwinTransformer)(
         embed_dim=shape.embed_dims,
         depths=shape.depths,
         num_heads=shape.num_heads,
@@ -75,7 +83,7 @@ def _timm(shape: Shape) -> nn.Module:
 
 
 def _transformers(shape: Shape) -> nn.Module:
-    from transformers import SwinBackbone, SwinConfig
+    from transformers import SwinBackbone, SwinConfig, Swinv2Backbone, Swinv2Config
 
     options = dict(
         embed_dim=shape.embed_dims,
@@ -85,7 +93,12 @@ def _transformers(shape: Shape) -> nn.Module:
         drop_path_rate=_DROP_PATH_RATE,
         out_indices=[stage + 1 for stage in _STAGES],
     )
-    return _Features(SwinBackbone(SwinConfig.from_dict(options)), lambda m, x: m(x).feature_maps)
+    model: nn.Module
+    if shape.version == 2:  # at its default size, the last stage would shrink its window
+        model = Swinv2Backbone(Swinv2Config.from_dict(options | dict(image_size=1024)))
+    else:
+        model = SwinBackbone(SwinConfig.from_dict(options))
+    return _Features(model, lambda m, x: m(x).feature_maps)
 
 
 def _compiled_mmdet(shape: Shape) -> nn.Module:

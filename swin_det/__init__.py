@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from swin_det.inference.detections import Detections
     from swin_det.inference.detector import Detector
     from swin_det.models.sine import SinePositionEmbedding
-    from swin_det.plugin import SwinBackbone, SwinClassifier
+    from swin_det.plugin import SwinBackbone, SwinClassifier, SwinV2Backbone
 
 __version__ = "0.1.0"
 __all__ = ["InputError", "RunError", "SinePositionEmbedding"]
@@ -27,13 +27,15 @@ _MODULE_OF = {"SinePositionEmbedding": "models.sine"}
 if find_spec("mmdet") is not None:
     from wrapt import when_imported
 
-    __all__ += ["Detections", "Detector", "SwinBackbone", "SwinClassifier", "evaluate", "train"]
+    __all__ += ["Detections", "Detector", "SwinBackbone", "SwinClassifier", "SwinV2Backbone"]
+    __all__ += ["evaluate", "train"]
     _MODULE_OF |= dict(Detections="inference.detections", Detector="inference.detector")
-    _MODULE_OF |= dict(SwinBackbone="plugin", SwinClassifier="plugin")
+    _MODULE_OF |= dict(SwinBackbone="plugin", SwinClassifier="plugin", SwinV2Backbone="plugin")
     _MODULE_OF |= dict(evaluate="engine.evaluate", train="engine.train")
     when_imported("mmengine")(lambda _: import_module("swin_det.engine.config_bases"))
     when_imported("mmcv")(lambda _: import_module("swin_det.compat.mmcv_ops").supply_if_missing())
     when_imported("mmdet")(lambda _: import_module("swin_det.plugin"))
+    when_imported("mmseg")(lambda _: import_module("swin_det.plugin"))
     spawned_processes.import_us_first()
 
 

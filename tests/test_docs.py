@@ -23,7 +23,7 @@ def test_programs(page):
 
 
 def test_own_head(tmp_path):
-    config, program = examples("own_head.md")
+    config, _, program = examples("own_head.md")
     (tmp_path / "example.py").write_text(config)
     detector = build_detector(Config.fromfile(tmp_path / "example.py").model)
     detector.init_weights()

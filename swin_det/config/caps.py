@@ -35,7 +35,8 @@ def lift_caps(test_cfg: Any, count: int, queries: int | None) -> None:
     final = [(node, key) for node in _final_nodes(test_cfg) for key in node.keys() & _FINAL_CAPS]
     is_raised = any(0 < node[key] < count for node, key in final)
     for node, key in final:
-        node[key] = min(count, queries or count)
+        is_query_inst = queries and "mask_thr_binary" in node  # which needs a box for each query
+        node[key] = queries if is_query_inst else min(count, queries or count)
     proposals = [test_cfg["rpn"]] if (test_cfg or {}).get("rpn") else []
     for nodes, key, factor in (
         (nested_dicts(test_cfg), "nms_pre", _BEFORE_NMS),

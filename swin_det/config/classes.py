@@ -1,6 +1,6 @@
 """Where a detector depends on its classes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from mmengine.config import Config
@@ -37,18 +37,24 @@ def follow_class_order(cfg: Config, saved: tuple[str, ...] | None) -> None:
         set_classes(cfg, saved)
 
 
-def set_class_count(model: dict[str, Any], count: int) -> None:
-    """In every head that predicts objects. Heads that label stuff have classes of their own."""
-    semantic = [node.get("semantic_head") for node in nested_dicts(model)]
+def counted_heads(model: Any) -> Iterator[tuple[dict[str, Any], str]]:
+    """Each head that classifies objects, and the key of its number of classes. Heads that propose
+    regions or label stuff have classes of their own."""
+    apart = [node.get(key) for node in nested_dicts(model) for key in ("semantic_head", "rpn_head")]
+    others = set(map(id, nested_dicts(apart)))
     for node in nested_dicts(model):
-        if node.get("num_stuff_classes") or any(node is head for head in semantic):
-            continue
-        for key in node.keys() & {"num_classes", "num_things_classes"}:
-            # MaskFormer lists a weight for each class, and a last one for "no object".
-            weights = (node.get("loss_cls") or {}).get("class_weight")
-            if isinstance(weights, list) and len(weights) == node[key] + 1 != count + 1:
-                node["loss_cls"]["class_weight"] = [1.0] * count + weights[-1:]
-            node[key] = count
+        if not node.get("num_stuff_classes") and id(node) not in others:
+            yield from ((node, key) for key in node.keys() & {"num_classes", "num_things_classes"})
+
+
+def set_class_count(model: dict[str, Any], count: int) -> None:
+    for head, key in counted_heads(model):
+        # MaskFormer lists a weight for each class, and a last one for "no object".
+        weights = (head.get("loss_cls") or {}).get("class_weight")
+        if isinstance(weights, list) and len(weights) == head[key] + 1 != count + 1:
+            head["loss_cls"]["class_weight"] = [1.0] * count + weights[-1:]
+        head[key] = count
+    for node in nested_dicts(model):
         if node.get("type") == "FCNMaskHead":
             node["type"] = "FewClassMaskHead"
         if node.get("type") == "RPNHead" and count < COCO_CLASSES:

@@ -12,6 +12,7 @@ from swin_det.config.loading import nested_dicts
 from swin_det.data.annotations import Annotations
 from swin_det.data.splits import Location, Phase, RunData, Split, read_data
 from swin_det.errors import InputError
+from swin_det.plugin.dataset import with_our_loader
 
 PHASES: tuple[Phase, ...] = ("train", "val", "test")
 _DATASET, _METRIC = "NamedCocoDataset", "NamedCocoMetric"
@@ -35,6 +36,10 @@ def set_data(cfg: Config, phase: Phase, location: Location) -> None:
         raise InputError(
             f"--data replaces one data set, but the config's {phase}_dataloader has "
             f"{len(datasets)}. Set the paths in the config."
+        )
+    if datasets[0].get("proposal_file"):
+        raise InputError(
+            "--data has no proposals for the config's proposal_file. Set the paths in the config."
         )
     datasets[0].update(type=_DATASET, data_root=None, ann_file=file, part=location.part)
     datasets[0]["covers_classes"] = location.covers_classes
@@ -70,7 +75,32 @@ def settle_data(cfg: Config, phases: Sequence[Phase], from_flags: RunData) -> Ru
                 if Path(metric.get("ann_file") or "").absolute() == file.absolute():
                     metric.update(type=_METRIC, ann_file=str(file), photos=str(image_folder))
             locations[phase].append(location)
+        if phase != "train" and len(locations[phase]) > 1:
+            _score_apart(cfg, phase, locations[phase])
+    for hook in nested_dicts(cfg.get("custom_hooks")) if locations.get("train") else ():
+        if "switch_pipeline" in hook:
+            hook["switch_pipeline"] = with_our_loader(hook["switch_pipeline"])
     return read_data(locations, from_flags)
+
+
+def _score_apart(cfg: Config, phase: Phase, locations: list[Location]) -> None:
+    """Each set gets a metric, under a prefix of its own."""
+    key, metrics = f"{phase}_evaluator", metrics_of(cfg, phase)
+    evaluator = cfg[key] if isinstance(cfg[key], list | tuple) else [cfg[key]]
+    if not metrics or any("metrics" in each for each in evaluator):  # mmdet's own way to do so
+        return
+    evaluator = [each for each in evaluator if each not in metrics or each.get("ann_file")]
+    for file, image_folder, *_ in locations:
+        if not any(each.get("ann_file") == str(file) for each in evaluator):
+            files = dict(ann_file=str(file), photos=str(image_folder))
+            evaluator.append(metrics[0] | files | dict(type=_METRIC, prefix=None))
+    taken = set()
+    for number, metric in enumerate((each for each in evaluator if each["type"] == _METRIC), 1):
+        if (prefix := metric.get("prefix") or "coco") in taken:
+            metric["prefix"] = f"{prefix}_{number}"
+        taken.add(prefix)
+        metric["shares_loader"] = True
+    cfg[key] = evaluator
 
 
 @contextmanager

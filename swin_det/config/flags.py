@@ -8,7 +8,6 @@ from swin_det.errors import InputError, import_extra
 def set_training_switches(
     cfg: Config, seed: int | None, amp: bool, auto_scale_lr: bool, tensorboard: bool
 ) -> None:
-    _use_own_checkpoints(cfg)
     if seed is not None:
         cfg.merge_from_dict({"randomness.seed": seed})
     if amp:
@@ -23,14 +22,6 @@ def _enable_auto_scale_lr(cfg: Config) -> None:
     if "base_batch_size" not in (cfg.get("auto_scale_lr") or {}):
         raise InputError("--auto-scale-lr needs auto_scale_lr.base_batch_size in the config.")
     cfg.auto_scale_lr.enable = True
-
-
-def _use_own_checkpoints(cfg: Config) -> None:
-    hooks = cfg.setdefault("default_hooks", {})
-    before = hooks.get("checkpoint") or {}
-    if before.get("type", "CheckpointHook") == "CheckpointHook":
-        kept = {key: before[key] for key in ("interval", "by_epoch") if key in before}
-        cfg.default_hooks["checkpoint"] = dict(type="LastAndBestHook", **kept)
 
 
 def _add_tensorboard(cfg: Config) -> None:

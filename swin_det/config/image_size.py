@@ -1,39 +1,117 @@
 """`--image-size`."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
 from mmengine.config import Config
 
 from swin_det.config.loading import nested_dicts
+from swin_det.config.vetting import type_name
 from swin_det.errors import InputError
 from swin_det.ops.windows import pad_amount
 
-_COARSEST_STRIDE = 32
+_BACKBONE_STRIDE = 32
+_SIZES = {"scale", "scales", "img_scale", "size", "crop_size"}
+_LONG_SIDES = {"max_size", "random_size_range"}
 
 
 def set_image_size(cfg: Config, size: tuple[int, int]) -> None:
-    """Test within `size`, and scale every training size and crop by the same two factors."""
-    long_side, short_side = max(size), min(size)
+    """Test within `size`, and scale every training size, crop and canvas in proportion."""
     steps = nested_dicts(cfg.get("test_dataloader") or cfg.get("val_dataloader"))
     before = next((step["scale"] for step in steps if _is_size(step.get("scale"))), None)
     if before is None:
         raise InputError("--image-size needs a config whose test pipeline resizes to a scale.")
-
-    def scaled(sides: tuple[int, int], ranged: bool = False) -> tuple[int, ...]:
-        # A crop's two numbers are the range of either side, not a long and a short one.
-        factors = {max(sides): long_side / max(before), min(sides): short_side / min(before)}
-        return tuple(max(round(n * factors[min(sides) if ranged else n]), 1) for n in sides)
-
-    loaders = [cfg.get(f"{phase}_dataloader") for phase in ("train", "val", "test")]
-    steps = nested_dicts([*loaders, cfg.model.get("data_preprocessor")])
-    for step in {id(step): step for step in steps}.values():
-        for key in step.keys() & {"scale", "scales", "img_scale", "size", "crop_size"}:
-            value = step[key]
-            if _is_size(value):
-                step[key] = scaled(value, step.get("crop_type") == "absolute_range")
-            elif isinstance(value, list | tuple) and all(map(_is_size, value)):
-                step[key] = [scaled(sides) for sides in value]
-        if step.get("type") == "BatchFixedSizePad":  # masks line up only on whole strides
-            step["size"] = tuple(side + pad_amount(side, _COARSEST_STRIDE) for side in step["size"])
+    _refuse_fixed_anchors(cfg.model)
+    stride = _stride_of_canvas(cfg.model, before)
+    long_side, short_side = (side + pad_amount(side, stride) for side in (max(size), min(size)))
+    scaling = _Scaling(long_side / max(before), short_side / min(before), before[0] == before[1])
+    for step in {id(step): step for step in _steps(cfg)}.values():
+        scaling.apply(step)
     cfg.image_size = (long_side, short_side)  # for `test`, through the checkpoint
+
+
+def _steps(cfg: Config) -> Iterator[dict[str, Any]]:
+    loaders = [cfg.get(f"{phase}_dataloader") for phase in ("train", "val", "test")]
+    switched = [hook.get("switch_pipeline") for hook in nested_dicts(cfg.get("custom_hooks"))]
+    return nested_dicts([*loaders, *switched, cfg.model.get("data_preprocessor")])
+
+
+def _refuse_fixed_anchors(model: Any) -> None:
+    for anchors in filter(None, (node.get("anchor_generator") for node in nested_dicts(model))):
+        if anchors.get("centers") or type_name(anchors).endswith("SSDAnchorGenerator"):
+            raise InputError(
+                f"--image-size cannot scale this model's {type_name(anchors)}, whose anchors are "
+                "laid out for one size. Change the sizes and the anchors in the config."
+            )
+
+
+def _stride_of_canvas(model: Any, test_scale: tuple[int, int]) -> int:
+    """What the sides must stay multiples of. An FPN takes maps of any size. Other necks double
+    theirs, and rely on a square canvas that their coarsest stride divides."""
+    neck = next(nested_dicts(model.get("neck")), None)
+    listed = (node.get("strides") for node in nested_dicts(model))
+    strides = [n for each in listed if isinstance(each, list | tuple) for n in each]
+    stride = max([_BACKBONE_STRIDE, *(n for n in strides if isinstance(n, int))])
+    has_canvas = test_scale[0] == test_scale[1] and test_scale[0] % stride == 0
+    return stride if has_canvas and neck and type_name(neck) != "FPN" else 1
+
+
+@dataclass(frozen=True)
+class _Scaling:
+    long: float
+    short: float
+    was_square: bool  # the config's test scale
+
+    def apply(self, step: dict[str, Any]) -> None:
+        for key in step.keys() & _SIZES:
+            step[key] = self._sizes(step[key], step, key)
+        for key in step.keys() & _LONG_SIDES:
+            step[key] = _times(step[key], self.long)
+        if {"width", "height"} <= step.keys():
+            step["width"], step["height"] = self._pair((step["width"], step["height"]), step)
+        if type_name(step) == "RandomAffine" and "border" in step:
+            step["border"] = tuple(round(n * self._square) for n in step["border"])
+        if type_name(step) == "BatchFixedSizePad":  # masks line up only on whole strides
+            step["size"] = tuple(n + pad_amount(n, _BACKBONE_STRIDE) for n in step["size"])
+
+    @property
+    def _square(self) -> float:
+        """A square canvas must hold an image that was fitted to it, upright or on its side."""
+        return self.long if self.was_square else self.short
+
+    def _sizes(self, value: Any, step: dict[str, Any], key: str) -> Any:
+        is_list = isinstance(value, list | tuple)
+        if key == "scales" and is_list and all(isinstance(side, int) for side in value):
+            return list(_times(value, self.short))  # shortest edges
+        if _is_size(value):
+            return self._pair(value, step)
+        if is_list and all(map(_is_size, value)):
+            return [self._pair(sides, step) for sides in value]
+        if isinstance(value, int):
+            return _times(value, self.short)
+        if value is None or all(
+            isinstance(n, int | float) for n in (value if is_list else [value])
+        ):
+            return value  # a ratio
+        raise InputError(f"--image-size cannot scale {key}={value!r} of {type_name(step)}.")
+
+    def _pair(self, sides: Any, step: dict[str, Any]) -> tuple[int, ...]:
+        if step.get("crop_type", "").startswith("relative"):
+            return sides
+        if step.get("crop_type") == "absolute_range":  # the range of either side
+            return _times(sides, self.short)
+        if sides[0] != sides[1]:
+            return tuple(_times(n, self.long if n == max(sides) else self.short) for n in sides)
+        if self.was_square and "Resize" in type_name(step):
+            return _times(sides[0], self.long), _times(sides[0], self.short)
+        return _times(sides, self._square)
+
+
+def _times(value: Any, factor: float) -> Any:
+    if isinstance(value, list | tuple):
+        return tuple(_times(side, factor) for side in value)
+    return value and max(round(value * factor), 1)
 
 
 def _is_size(value: object) -> bool:

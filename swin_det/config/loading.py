@@ -46,6 +46,11 @@ def load_config(path_or_name: str | Path) -> Config:
     return cfg
 
 
+def require_keys(cfg: Config, *keys: str) -> None:
+    if not all(map(cfg.get, keys)):
+        raise InputError(f"{cfg.filename} needs {', '.join(keys[:-1])} and {keys[-1]}.")
+
+
 def default_work_dir(cfg: Config) -> Path:
     return Path(cfg.get("work_dir") or Path("work_dirs", Path(cfg.filename).stem)).expanduser()
 

@@ -45,3 +45,15 @@ def drop_masks(cfg: Config) -> None:
         for metric in metrics_of(cfg, phase):
             metric["metric"] = "bbox"
     cfg.boxes_only = True
+
+
+def drop_stuff(cfg: Config) -> bool:
+    """Remove the semantic branch of HTC or SCNet, if there is one. It learns from stuff maps."""
+    roi_head = cfg.model.get("roi_head") or {}
+    if not roi_head.get("semantic_head"):
+        return False
+    del roi_head["semantic_head"], roi_head["semantic_roi_extractor"]
+    for step in nested_dicts(cfg.get("train_dataloader")):
+        if step.get("with_seg"):
+            step["with_seg"] = False
+    return True

@@ -1,22 +1,45 @@
 """The one place where a model is built from its config."""
 
 from copy import deepcopy
+from pathlib import Path
 from typing import Any
 
 import torch
 from mmengine.config import Config
+from mmengine.dist import is_distributed
 from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import DefaultScope
 
+from swin_det.compat import transformers_tokenizers
 from swin_det.config.classes import set_class_count
-from swin_det.config.loading import config_errors
+from swin_det.config.loading import config_errors, nested_dicts
+from swin_det.config.vetting import type_name
+from swin_det.errors import InputError
+from swin_det.weights.zoo import mmdet_configs
 
 from mmdet.registry import MODELS
 
+_NOT_MMDETS = {"embed_dim", "in_chans", "ape", "use_checkpoint", "arch"}
+
 
 def build_model(model: dict[str, Any], scope: str | None = None) -> Any:
+    model = deepcopy(model)  # some detectors write into their config
+    for node in nested_dicts(model):
+        if type_name(node) == "SwinTransformer" and (foreign := node.keys() & _NOT_MMDETS):
+            raise InputError(
+                f"The backbone has type='SwinTransformer', mmdet's class, which does not take "
+                f"{', '.join(sorted(foreign))}. Use type='SwinBackbone', which does."
+            )
+        if node.get("type") == "MMSyncBN" and not is_distributed():  # it needs a process group
+            node["type"] = "BN"
+            node.pop("stats_mode", None)
+    teacher = model.get("teacher_config")  # mmdet's own give it from the root of its repository
+    if isinstance(teacher, str) and not Path(teacher).exists():
+        model["teacher_config"] = str(mmdet_configs().parent / teacher)
+    if "language_model" in model:
+        transformers_tokenizers.restore_batch_encode_plus()
     with DefaultScope.overwrite_default_scope(scope or "mmdet"):
-        return MODELS.build(deepcopy(model))  # some detectors write into their config
+        return MODELS.build(model)
 
 
 def build_for_inference(cfg: Config, source: object) -> Any:

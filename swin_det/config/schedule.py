@@ -7,6 +7,7 @@ from mmengine.config import Config
 from swin_det.config.loading import nested_dicts
 from swin_det.errors import InputError
 
+_EPOCHS = ("switch_epoch", "begin_epoch", "val_begin", "save_begin")
 _MAX_WARM_UP = 0.1  # of a run's steps
 _MIN_WARM_UP_STEPS = 2  # mmengine's linear ramp never leaves its start in one
 
@@ -24,6 +25,31 @@ def set_epochs(cfg: Config, epochs: int) -> None:
         if "end" in scheduler:
             shortest = _MIN_WARM_UP_STEPS if _is_warm_up(scheduler) else 1
             scheduler["end"] = max(scheduler["end"], scheduler.get("begin", 0) + shortest)
+    for settings in (cfg.train_cfg, *_hooks(cfg)):
+        _stretch_epochs(settings, epochs, before)
+
+
+def _hooks(cfg: Config) -> list[dict]:
+    return [
+        *(cfg.get("custom_hooks") or ()),
+        *filter(None, (cfg.get("default_hooks") or {}).values()),
+    ]
+
+
+def _stretch_epochs(settings: dict, new: int, old: int) -> None:
+    """The epochs at which a loop or a hook changes what it does."""
+    for key, value in settings.items():
+        if key in _EPOCHS and (key != "save_begin" or settings.get("by_epoch", True)):
+            settings[key] = ceil(value * new / old)
+        elif key == "num_last_epochs":
+            settings[key] = value * new // old
+        elif key == "dynamic_intervals" and value:
+            settings[key] = [(ceil(epoch * new / old), every) for epoch, every in value]
+        elif "epoch" in key and key != "max_epochs" and type(value) in (int, list, tuple):
+            raise InputError(
+                f"--epochs cannot scale {key}={value!r} of {settings.get('type')}. Leave the flag "
+                "out, and set train_cfg.max_epochs, the schedule and this option in the config."
+            )
 
 
 def set_accumulation(cfg: Config, batches: int) -> None:
@@ -41,10 +67,10 @@ def set_accumulation(cfg: Config, batches: int) -> None:
 
 
 def _stretch(scheduler: dict, new: int, old: int) -> None:
-    for key in scheduler.keys() & {"begin", "end", "T_max", "step_size"}:
-        scheduler[key] = ceil(scheduler[key] * new / old)
-    if "milestones" in scheduler:
-        scheduler["milestones"] = [ceil(point * new / old) for point in scheduler["milestones"]]
+    for key in scheduler.keys() & {"begin", "end", "T_max", "step_size", "total_steps"}:
+        scheduler[key] = scheduler[key] and ceil(scheduler[key] * new / old)
+    for key in scheduler.keys() & {"milestones", "periods"}:
+        scheduler[key] = [ceil(point * new / old) for point in scheduler[key]]
 
 
 def limit_warm_up(cfg: Config, total_steps: int) -> None:

@@ -11,7 +11,7 @@ from swin_det.config.classes import COCO_NAMES, set_class_count, set_classes
 from swin_det.config.data import datasets_of
 from swin_det.config.image_size import set_image_size
 from swin_det.config.loading import is_config, load_config, nested_dicts
-from swin_det.config.masks import drop_masks, predicts_masks
+from swin_det.config.masks import drop_masks, drop_stuff, predicts_masks
 from swin_det.config.model import weights_outline
 from swin_det.config.vetting import drop_outside_references, require_allowed, type_name
 from swin_det.constants import CONFIGS
@@ -50,6 +50,8 @@ def config_for(
         cfg, image_size = load_config(config), image_size or checkpoint.choices.image_size
         if checkpoint.choices.boxes_only:
             drop_masks(cfg)
+        if not any(".semantic_head." in name for name in checkpoint.weights):
+            drop_stuff(cfg)
         if checkpoint.classes:
             set_classes(cfg, checkpoint.classes)
         if checkpoint.choices.max_detections:
@@ -87,6 +89,14 @@ def dataset_for_testing(cfg: Config, source: object) -> dict[str, Any]:
     return dataset
 
 
+def loading_step(dataset: dict[str, Any]) -> dict[str, Any]:
+    """The pipeline's first step, with those options that decide the pixels."""
+    steps = (s for s in dataset["pipeline"] if type_name(s) in ("LoadImageFromFile", "LoadPhoto"))
+    step: Any = next(steps, {})
+    options = {key: step[key] for key in step.keys() & {"to_float32", "color_type"}}
+    return dict(options, type="LoadImageFromFile")
+
+
 def resizing_steps(dataset: dict[str, Any]) -> list[Any]:
     """The pipeline's steps between loading and packing."""
     return [s for s in dataset["pipeline"] if not type_name(s).startswith(("Load", "Pack"))]
@@ -111,15 +121,13 @@ def _for_testing(own: Config, checkpoint: Checkpoint) -> Config:
     if checkpoint.published and "panoptic_on" in (model.get("test_cfg") or {}):
         model.test_cfg.update(panoptic_on=False, instance_on=True)
 
-    loading: Any = next((s for s in saved["pipeline"] if type_name(s) == "LoadImageFromFile"), {})
-    loading = {key: loading[key] for key in loading.keys() & {"to_float32", "color_type"}}
     pack = dict(type="PackDetInputs", meta_keys=_META_KEYS)
     dataset: dict[str, Any] = dict(data_root="data/coco/", **_COCO_VAL)
     if type_name(saved).endswith("CocoDataset"):
         keys = ("data_root", "ann_file", "data_prefix", "part", "covers_classes")
         dataset = {key: saved.get(key) for key in keys}
     dataset.update(type="NamedCocoDataset", test_mode=True)
-    dataset["pipeline"] = [dict(loading, type="LoadImageFromFile"), *resizing, pack]
+    dataset["pipeline"] = [loading_step(saved), *resizing, pack]
     dataset["metainfo"] = dict(
         classes=checkpoint.classes or tuple(map(str, classes_in(own, saved)))
     )

@@ -9,7 +9,7 @@ from typing import Any
 from swin_det.config.loading import nested_dicts
 from swin_det.errors import InputError
 
-_RESIZING = ("Resize", "FixScaleResize", "FixShapeResize", "Pad")
+_RESIZING = ("Resize", "FixScaleResize", "FixShapeResize", "Pad", "RandomCenterCropPad")
 # These would load other files, or build from another package's registry.
 _DROPPED_KEYS = ("_scope_", "init_cfg", "pretrained")
 

@@ -79,9 +79,10 @@ def info(
 def _build(config: str | Path) -> Any:
     cfg = load_config(config)
     backbone = cfg.model.get("backbone") or {}
-    if backbone.get("type") not in ("SwinBackbone", "SwinTransformer"):
+    if backbone.get("type") not in ("SwinBackbone", "SwinV2Backbone", "SwinTransformer"):
         raise InputError(f"info describes Swin detectors; {config} has {backbone.get('type')!r}.")
-    backbone.update(type="SwinBackbone", attention="reference")  # whose products can be counted
+    backbone["type"] = backbone["type"].replace("SwinTransformer", "SwinBackbone")
+    backbone["attention"] = "reference"  # whose products can be counted
     return build_for_inference(cfg, config)
 
 

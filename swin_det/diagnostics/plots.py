@@ -57,7 +57,7 @@ def _bias_tables(backbone: SwinTrunk) -> Figure:
     rows, heads = [], min(*backbone.spec.num_heads, _MAX_HEADS)
     for index, stage in enumerate(backbone.stages):
         first = next(module for module in stage.modules() if isinstance(module, WindowAttention))
-        tables = first.relative_position_bias_table.t().unflatten(1, (2 * first.window[0] - 1, -1))
+        tables = first.bias_table().t().unflatten(1, (2 * first.window[0] - 1, -1))
         rows.append([(f"stage {index}, head {head}", tables[head]) for head in range(heads)])
     by_head = [dict(panels) for panels in zip(*rows, strict=True)]
     return _grid("Bias by offset in each stage's first block; brighter is higher", by_head)

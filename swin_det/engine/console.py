@@ -11,6 +11,7 @@ from mmengine.runner import Runner
 from tqdm import tqdm
 
 from swin_det.evaluation.coco import KINDS
+from swin_det.evaluation.tables import set_prefixes
 
 # How mmengine's long or routine records begin. They go to the log file alone.
 _FILE_ONLY = (
@@ -106,10 +107,14 @@ class ProgressHook(Hook):
 
     def after_val_epoch(self, runner: Runner, metrics: dict[str, Any] | None = None) -> None:
         self._bars.pop().close()
-        scores = {title: (metrics or {}).get(f"coco/{kind}_mAP") for kind, title in KINDS.items()}
-        shown = [f"{title.lower()} AP {ap:.3f}" for title, ap in scores.items() if ap is not None]
-        if shown:
-            runner.logger.info(f"Validation after step {runner.iter}: {', '.join(shown)}")
+        scores = metrics or {}
+        for prefix in (prefixes := set_prefixes(scores)):
+            aps = {
+                title.lower(): scores.get(f"{prefix}{kind}_mAP") for kind, title in KINDS.items()
+            }
+            name = f" of {prefix.rstrip('/')}" * (len(prefixes) > 1)
+            if shown := [f"{title} AP {ap:.3f}" for title, ap in aps.items() if ap is not None]:
+                runner.logger.info(f"Validation{name} after step {runner.iter}: {', '.join(shown)}")
 
     def after_test_epoch(self, runner: Runner, metrics: dict[str, Any] | None = None) -> None:
         self.close()

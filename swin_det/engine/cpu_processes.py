@@ -1,8 +1,11 @@
 """Run `torchrun` jobs on CPUs. mmengine 0.10 takes every process to own a CUDA device."""
 
+from typing import Any
+
 import torch.distributed
 from mmengine.device import get_device
-from mmengine.model import MMDistributedDataParallel, revert_sync_batchnorm
+from mmengine.model import revert_sync_batchnorm
+from mmengine.registry import MODEL_WRAPPERS
 from torch import nn
 
 
@@ -16,7 +19,11 @@ def join_if_on_cpu(launcher: str) -> None:
         torch.distributed.init_process_group("gloo")
 
 
-def wrap(model: nn.Module, find_unused_parameters: bool) -> nn.Module:
+def wrap(model: nn.Module, find_unused_parameters: bool, cfg: dict[str, Any] | None) -> nn.Module:
+    """`cfg` is the config's `model_wrapper_cfg`."""
+    usual: dict[str, Any] = dict(
+        broadcast_buffers=False, find_unused_parameters=find_unused_parameters
+    )
     # torch's SyncBN has no CPU kernel, so each process keeps its own batch statistics.
-    options = dict(broadcast_buffers=False, find_unused_parameters=find_unused_parameters)
-    return MMDistributedDataParallel(module=revert_sync_batchnorm(model), **options)
+    usual |= dict(type="MMDistributedDataParallel", module=revert_sync_batchnorm(model))
+    return MODEL_WRAPPERS.build(dict(cfg or {}), default_args=usual)

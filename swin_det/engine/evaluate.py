@@ -11,7 +11,7 @@ from mmengine.dist import is_main_process
 from swin_det.config.caps import describe_cap, set_max_detections
 from swin_det.config.classes import COCO_NAMES, set_classes
 from swin_det.config.data import metrics_of, set_data, set_scoring, settle_data
-from swin_det.config.loading import default_work_dir, merge_options
+from swin_det.config.loading import default_work_dir, merge_options, require_keys
 from swin_det.config.trained import config_for, read_detector
 from swin_det.constants import DEFAULT_SCORE
 from swin_det.data.annotations import Annotations
@@ -68,12 +68,11 @@ def evaluate(
         where = source.for_testing() if source else None  # before a download, as it may be wrong
         trained = read_detector(checkpoint)
         cfg = config_for(trained, config, image_size)
-        if not all(cfg.get(key) for key in ("test_dataloader", "test_cfg", "test_evaluator")):
-            raise InputError(f"{cfg.filename} needs test_dataloader, test_cfg and test_evaluator.")
+        require_keys(cfg, "test_dataloader", "test_cfg", "test_evaluator")
         notes.info(f"Checkpoint: {checkpoint}")
         if trained.choices.boxes_only:
             notes.warn("The checkpoint was trained without masks, so boxes alone are scored.")
-        if size := image_size or trained.choices.image_size:
+        if size := cfg.get("image_size") or trained.choices.image_size:
             notes.info(f"Scoring at image size {max(size)}x{min(size)}.")
         if batch_size is not None:
             cfg.test_dataloader.batch_size = batch_size

@@ -14,7 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
 
 from swin_det.data.images import ImageError
-from swin_det.errors import RunError, some_of
+from swin_det.errors import InputError, RunError, some_of
 
 MAX_BAD_STEPS = 10  # with no good update between them
 _OUT_OF_MEMORY = re.compile(r"(out of|can't allocate|not enough|Insufficient) memory|bad_alloc")
@@ -37,6 +37,11 @@ def explaining_faults(memory_remedy: str) -> Iterator[None]:
         is_memory_error = isinstance(error, MemoryError | torch.OutOfMemoryError)
         if is_memory_error or _OUT_OF_MEMORY.search(str(error)):
             raise RunError(f"Out of memory. {memory_remedy}") from error
+        if "selected index k out of range" in str(error):
+            raise InputError(
+                "An image has fewer places in its feature maps than the model has queries. Use a "
+                "larger --image-size, or a model with a lower num_queries."
+            ) from error
         if re.search(r"DataLoader worker .*(Killed|Bus error)", str(error)):
             raise RunError(
                 "A data worker was killed, most likely for lack of memory or of shared memory. "

@@ -1,6 +1,7 @@
 """A run's loss and AP over time, kept in `last.pth` so that a resumed run's curves are whole."""
 
 from collections import defaultdict
+from itertools import product
 from math import ceil
 from typing import Any
 
@@ -8,6 +9,7 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
 from swin_det.evaluation.coco import FIGURES, KINDS
+from swin_det.evaluation.tables import set_prefixes
 
 _MAX_POINTS = 40  # each is a mean, so fewer make a smoother curve
 
@@ -33,10 +35,11 @@ class HistoryHook(Hook):
             self._recent.clear()
 
     def after_val_epoch(self, runner: Runner, metrics: dict[str, Any] | None = None) -> None:
-        for kind, title in KINDS.items():
-            for figure in ("mAP", "mAP_50"):
-                if (value := (metrics or {}).get(f"coco/{kind}_{figure}")) is not None:
-                    self.scores[f"{title} {FIGURES[figure]}"].append([runner.iter, value])
+        prefixes = set_prefixes(metrics or {})
+        for prefix, (kind, title), figure in product(prefixes, KINDS.items(), ("mAP", "mAP_50")):
+            if (value := (metrics or {}).get(f"{prefix}{kind}_{figure}")) is not None:
+                name = f" ({prefix.rstrip('/')})" * (len(prefixes) > 1)
+                self.scores[f"{title} {FIGURES[figure]}{name}"].append([runner.iter, value])
 
     def before_save_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
         if "optimizer" in checkpoint:

@@ -14,10 +14,13 @@ from swin_det.weights.class_rows import carry_rows, match_classes
 from swin_det.weights.fitting import describe_mismatch
 from swin_det.weights.layouts import Weights, find_swin, under_prefix
 
+# While it trains, DDQ gives these layers of its head a second name.
+_ALIASES = "decoder.aux_reg_branches."
+
 
 def load_every_weight(model: nn.Module, checkpoint: Checkpoint) -> None:
     """Scoring, predicting and resuming can leave none out."""
-    weights = dict(checkpoint.weights)
+    weights = {k: v for k, v in checkpoint.weights.items() if not k.startswith(_ALIASES)}
     for prefix, backbone in backbones_of(model).items():
         backbone.convert_in_place(weights, prefix)
     _require_fit(model.state_dict(), weights, checkpoint.source)

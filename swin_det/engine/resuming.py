@@ -87,18 +87,17 @@ def _check_data(runner: SwinDetRunner, checkpoint: Checkpoint) -> None:
         raise _refusal(cfg, f"{reason}; resume with the same --batch-size and number of processes")
     if saved.trained_on and cfg.get("trained_on"):
         before, now = Identity(*saved.trained_on), Identity(*cfg.trained_on)
-        if not before.has_same_images(now):
-            raise _refusal(cfg, "was trained on other images; resume with the same data")
-        if before != now:
-            runner.logger.warning(
-                "Some training labels or images have changed since the run began."
-            )
-    elif saved.held_out_of and saved.held_out_of != cfg.get("held_out_of"):
-        raise _refusal(cfg, "was trained on other images; resume with the same data")
-    else:
-        runner.logger.warning(
-            "This checkpoint does not record its images, so they are not checked."
+        has_same_images = before.has_same_images(now)
+        warning = "Some training labels or images have changed since the run began." * (
+            before != now
         )
+    else:
+        has_same_images = saved.held_out_of in (None, cfg.get("held_out_of"))
+        warning = "This checkpoint does not record its images, so they are not checked."
+    if not has_same_images:
+        raise _refusal(cfg, "was trained on other images; resume with the same data")
+    if warning:
+        runner.logger.warning(warning)
 
 
 def _differences(saved: Any, now: Any, key: str) -> Iterator[str]:

@@ -20,11 +20,13 @@ from swin_det.compat import torch_persistent_workers
 from swin_det.config.data import lending
 from swin_det.config.loading import config_errors
 from swin_det.config.model import build_model
+from swin_det.config.replaced import options_without_effect
 from swin_det.data.splits import RunData
 from swin_det.engine import cpu_processes
 from swin_det.engine.console import ProgressHook, tidy_log
 from swin_det.engine.faults import PREDICTING_REMEDY, TRAINING_REMEDY, explaining_faults, unwrapped
 from swin_det.engine.history import HistoryHook
+from swin_det.engine.label_watch import LabelWatchHook
 from swin_det.engine.large_masks import DumpResults, as_rle, compact_masks
 from swin_det.engine.loading import backbones_of, load_every_weight, start_from
 from swin_det.engine.loops import RESUMABLE_LOOPS, LoopHook
@@ -32,7 +34,7 @@ from swin_det.engine.notes import Notes
 from swin_det.engine.process import describe_device
 from swin_det.errors import InputError
 from swin_det.evaluation.coco import Evaluation, Metrics
-from swin_det.plugin.checkpoint_hook import LAST
+from swin_det.plugin.checkpoint_hook import LAST, save_numbered
 from swin_det.reporting.report import REPORT, write_report
 from swin_det.weights.checkpoint import Checkpoint
 
@@ -68,6 +70,8 @@ class SwinDetRunner(Runner):
         with config_errors(f"Cannot set up a run in {cfg.work_dir} from {cfg.filename}"):
             runner = cls.from_cfg(cfg)
         runner._checkpoint = checkpoint
+        for warning in options_without_effect(cfg):
+            notes.warn(warning)
         notes.info(describe_device())
         for level, text in notes:
             runner.logger.log(level, text)
@@ -75,6 +79,8 @@ class SwinDetRunner(Runner):
             parts = [vars(runner).get(f"_{phase}_{part}") for part in ("dataloader", "evaluator")]
             with config_errors(f"Cannot load the {phase} data"), lending(splits, *parts):
                 getattr(runner, f"{phase}_loop")  # the first read builds it
+        if data.get("train"):
+            runner.register_hook(LabelWatchHook(data["train"]))
         return runner
 
     def build_model(self, model: dict[str, Any]) -> nn.Module:
@@ -139,7 +145,7 @@ class SwinDetRunner(Runner):
         if self.distributed:
             self.cfg.setdefault("find_unused_parameters", not _uses_every_map(model))
         if cpu_processes.is_on_cpu(self.launcher):
-            return cpu_processes.wrap(model, self.cfg.find_unused_parameters)
+            return cpu_processes.wrap(model, self.cfg.find_unused_parameters, model_wrapper_cfg)
         return super().wrap_model(model_wrapper_cfg, model)
 
     # mmengine keeps one of these three for each name, so a second run would use the first one's.
@@ -161,6 +167,23 @@ class SwinDetRunner(Runner):
         source = Path(self.cfg.filename or "")
         if source.resolve() != Path(self.work_dir, source.name).resolve():
             super().dump_config()
+
+    def save_checkpoint(self, out_dir: str, filename: str, *_: Any, **options: Any) -> None:
+        """mmengine's files hold objects that current torch refuses to load."""
+        switches = dict(optimizer="save_optimizer", param_schedulers="save_param_scheduler")
+        parts = {part for part, switch in switches.items() if options.get(switch, True)}
+        meta = dict(epoch=self.epoch + 1, iter=self.iter) | (options.get("meta") or {})
+        save_numbered(self, Path(out_dir, filename), meta["epoch"], meta["iter"], parts)
+
+    def build_optim_wrapper(self, optim_wrapper: Any) -> Any:
+        """Saved optimizer states have a place for the weights after a backbone's last output."""
+        backbones = backbones_of(unwrapped(self.model)).values()
+        idle = nn.ModuleList(module for each in backbones for module in each.idle_modules())
+        idle.requires_grad_(True)
+        try:
+            return super().build_optim_wrapper(optim_wrapper)
+        finally:
+            idle.requires_grad_(False)
 
     def resume(self, filename: str, *args: Any, **kwargs: Any) -> None:
         super().resume(filename, *args, **kwargs)

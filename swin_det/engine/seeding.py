@@ -60,6 +60,13 @@ class SeededDataset(Dataset):
             raise AttributeError(name)
         return getattr(self.wrapped, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A hook may give the data set another pipeline."""
+        if name == "wrapped":
+            super().__setattr__(name, value)
+        else:
+            setattr(self.wrapped, name, value)
+
 
 class SeededBatches:
     """A batch sampler that can start in mid-epoch. It skips indices, so no image is loaded."""

@@ -13,7 +13,8 @@ from swin_det.config import caps, flags, masks, schedule
 from swin_det.config.classes import follow_class_order, set_classes
 from swin_det.config.data import set_data, set_scoring, settle_data
 from swin_det.config.image_size import set_image_size
-from swin_det.config.loading import default_work_dir, load_config, merge_options
+from swin_det.config.loading import default_work_dir, load_config, merge_options, require_keys
+from swin_det.config.replaced import fall_back_to_fp32, use_own_checkpoints
 from swin_det.config.start import fit_to_start, use_start_recipe
 from swin_det.config.trained import read_detector
 from swin_det.data.holdout import fingerprint
@@ -22,6 +23,7 @@ from swin_det.data.source import DataSource
 from swin_det.data.splits import RunData, Split, read_data
 from swin_det.engine.notes import Notes
 from swin_det.engine.process import lock_work_dir, rank_and_count, running_on
+from swin_det.engine.rehearsal import rehearse, require_class_count
 from swin_det.engine.resuming import check_resumable, checkpoint_to_resume, restore_seed
 from swin_det.engine.runner import SwinDetRunner
 from swin_det.errors import InputError
@@ -62,8 +64,7 @@ def train(
     `start_from` is `--from`."""
     with running_on(device, launcher) as held:
         cfg = load_config(config)
-        if not all(cfg.get(key) for key in ("train_dataloader", "train_cfg", "optim_wrapper")):
-            raise InputError(f"{cfg.filename} needs train_dataloader, train_cfg and optim_wrapper.")
+        require_keys(cfg, "train_dataloader", "train_cfg", "optim_wrapper")
         source, notes = DataSource(data, train_file, val_file, images, val_images), Notes()
         options = dict(cfg_options or {})
         merge_options(cfg, {key: options.pop(key) for key in options.keys() & _WHERE_TO_START})
@@ -80,9 +81,18 @@ def train(
             cfg.started_from = str(start_from)  # see RunChoices
             use_start_recipe(cfg)
         _set_recipe(cfg, epochs, image_size, batch_size, accumulate)
+        if image_size and sorted(image_size) != sorted(cfg.image_size):
+            notes.info(
+                "The image size is rounded up to {}x{} for the neck.".format(*cfg.image_size)
+            )
         flags.set_training_switches(cfg, seed, amp, auto_scale_lr, tensorboard)
         splits = _use_data(cfg, source, start) if source else {}
+        if source and masks.drop_stuff(cfg):
+            notes.warn("--data has no stuff maps, so the model's semantic branch is left out.")
         merge_options(cfg, options)
+        use_own_checkpoints(cfg)
+        if warning := fall_back_to_fp32(cfg):
+            notes.warn(warning)
         if work_dir is None:
             source.keep_out(folder)
         splits = settle_data(cfg, ("train", "val"), splits)
@@ -194,12 +204,15 @@ def _prepare(cfg: Config, data: RunData, start: Checkpoint | None, notes: Notes)
     cfg.total_batch_size = (
         cfg.train_dataloader.get("batch_size", 1) * rank_and_count(cfg.launcher)[1]
     )
-    if start is None:
-        return SwinDetRunner.prepare(cfg, data, None, notes)
-    follow_class_order(cfg, start.classes)
-    if cfg.get("resume"):
-        restore_seed(cfg, start, notes)
+    if start is not None:
+        follow_class_order(cfg, start.classes)
+    resumed = start if cfg.get("resume") else None
+    if resumed is not None:
+        restore_seed(cfg, resumed, notes)
     runner = SwinDetRunner.prepare(cfg, data, start, notes)
-    if cfg.get("resume"):
-        check_resumable(runner, start)
+    if resumed is not None:
+        check_resumable(runner, resumed)
+    else:
+        require_class_count(cfg.model, runner.train_dataloader.dataset.metainfo.get("classes", ()))
+        rehearse(runner)
     return runner

@@ -8,11 +8,22 @@ from swin_det.evaluation.coco import BY_CLASS, FIGURES, KINDS
 Table = list[list[str]]  # the first row is the heading
 
 
-def score_tables(metrics: Mapping[str, float | None], prefix: str = "coco/") -> list[Table]:
-    """The twelve figures, then AP by class. A last column gives the reason for any "n/a"."""
+def set_prefixes(metrics: Mapping[str, object]) -> list[str]:
+    """One for each set that was scored, such as "coco/"."""
+    ends = [f"{kind}_mAP" for kind in KINDS]
+    return list(dict.fromkeys(k.removesuffix(e) for k in metrics for e in ends if k.endswith(e)))
+
+
+def score_tables(metrics: Mapping[str, float | None]) -> list[Table]:
+    """For each set, the twelve figures, then AP by class."""
+    prefixes = set_prefixes(metrics)
+    names = [f" ({prefix.rstrip('/')})" * (len(prefixes) > 1) for prefix in prefixes]
+    return [t for pair in zip(prefixes, names, strict=True) for t in _tables(metrics, *pair)]
+
+
+def _tables(metrics: Mapping[str, float | None], prefix: str, name: str) -> list[Table]:
+    """A last column gives the reason for any "n/a"."""
     kinds = [kind for kind in KINDS if f"{prefix}{kind}_mAP" in metrics]
-    if not kinds:
-        return []
     start = f"{prefix}{kinds[0]}_{BY_CLASS}"
     classes = [key.removeprefix(start) for key in metrics if key.startswith(start)]
 
@@ -28,8 +39,8 @@ def score_tables(metrics: Mapping[str, float | None], prefix: str = "coco/") -> 
     figures = [(key, title, _reason(title.split()[-1])) for key, title in FIGURES.items()]
     by_class = [(BY_CLASS + name, name, "no labelled object of this class") for name in classes]
     tables = [
-        table(["Figure", *(KINDS[kind] for kind in kinds)], figures),
-        table(["Class", *(f"{KINDS[kind]} AP" for kind in kinds)], by_class),
+        table([f"Figure{name}", *(KINDS[kind] for kind in kinds)], figures),
+        table([f"Class{name}", *(f"{KINDS[kind]} AP" for kind in kinds)], by_class),
     ]
     return [lines for lines in tables if len(lines) > 1]
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from swin_det.errors import RunError
+from swin_det.export.onnx_ops import swap_red_and_blue
 
 from mmdet.structures import DetDataSample
 
@@ -61,9 +62,11 @@ def check_detector(model: Any, contents: bytes, runtime: Any) -> str:
     model.roi_head.test_cfg.score_thr = 0.0
     agreed = total = 0
     for size in CHECKED_SIZES:
-        image = (noise_images(1, 3, size) * 255).round()
+        image = (noise_images(1, model.backbone.spec.in_channels, size) * 255).round()
         sample = DetDataSample(metainfo=dict(img_shape=size, ori_shape=size, scale_factor=(1, 1)))
-        (result,) = model.test_step(dict(inputs=[image[0].flip(0)], data_samples=[sample]))
+        (result,) = model.test_step(
+            dict(inputs=[swap_red_and_blue(image)[0]], data_samples=[sample])
+        )
         actual, expected = _run(session, image), result.pred_instances.numpy()
         matched, count = _agreeing(actual, expected), max(len(expected), len(actual[0]), 1)
         if matched < _MIN_AGREEMENT * count:

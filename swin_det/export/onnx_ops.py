@@ -45,3 +45,8 @@ class _RoiAlign(torch.autograd.Function):
 def roi_align(maps: Tensor, boxes: Tensor, layer: Any) -> Tensor:
     """[1, C, H, W] and [N, 4] to [N, C, h, w], with the settings of one of mmcv's layers."""
     return _RoiAlign.apply(maps, boxes, torch.zeros_like(boxes[:, 0], dtype=torch.long), layer)
+
+
+def swap_red_and_blue(images: Tensor) -> Tensor:
+    """In [B, 3 or 4, H, W]."""
+    return torch.cat([images[:, :3].flip(1), images[:, 3:]], 1)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from swin_det.engine.preprocessor import swaps_channels
 from swin_det.errors import InputError
-from swin_det.export.onnx_ops import grouped_nms, roi_align
+from swin_det.export.onnx_ops import grouped_nms, roi_align, swap_red_and_blue
 from swin_det.ops.pasting import paste_weights
 from swin_det.ops.windows import pad_amount
 from swin_det.plugin.detectors import plain_name
@@ -50,8 +50,8 @@ def require_exportable(model: Any) -> None:
         part = model
         for name in filter(None, path.split(".")):
             part = getattr(part, name, None)
-        if part is not None and plain_name(part) not in kinds:
-            raise refuse(f"{plain_name(part)} (in {plain_name(model)})")
+        if part is not None and _kind(part) not in kinds:
+            raise refuse(f"{_kind(part)} (in {_kind(model)})")
     for module in model.modules():
         kind = type(module)
         if kind.__module__.startswith("mmcv.ops") and not (
@@ -64,6 +64,10 @@ def require_exportable(model: Any) -> None:
             raise refuse(f"The NMS {dict(settings.nms)}")
 
 
+def _kind(part: object) -> str:
+    return plain_name(type(part).__name__)
+
+
 class RcnnGraph(nn.Module):
     min_score: Tensor
 
@@ -73,7 +77,7 @@ class RcnnGraph(nn.Module):
         self.register_buffer("min_score", torch.tensor([float(model.test_cfg.rcnn.score_thr)]))
 
     def forward(self, image: Tensor) -> tuple[Tensor, ...]:
-        """[1, 3, H, W] RGB from 0 to 255, to boxes [N, 4], scores [N], labels [N] and, if the
+        """[1, channels, H, W], red first, to boxes [N, 4], scores [N], labels [N] and, if the
         model has them, masks [N, H, W]."""
         height, width = image.shape[2:]
         limits = torch.stack([torch.as_tensor(side) for side in (width, height) * 2]).float()
@@ -85,8 +89,8 @@ class RcnnGraph(nn.Module):
 
     def _prepared(self, image: Tensor) -> Tensor:
         settings = self.model.data_preprocessor
-        if not swaps_channels(settings):  # the model takes OpenCV's order
-            image = image.flip(1)
+        if not swaps_channels(settings) and self.model.backbone.spec.in_channels >= 3:
+            image = swap_red_and_blue(image)  # the model takes OpenCV's order
         if hasattr(settings, "mean"):
             image = (image - settings.mean) / settings.std
         bottom, right = (pad_amount(side, settings.pad_size_divisor) for side in image.shape[2:])

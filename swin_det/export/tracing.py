@@ -28,7 +28,8 @@ def detector_to_onnx(model: Any) -> bytes:
     axes |= {name: {0: "objects"} for name in ("boxes", "scores", "labels")}
     if model.roi_head.with_mask:
         axes["masks"] = {0: "objects", 1: "height", 2: "width"}
-    return _traced(RcnnGraph(model).eval(), noise_images(1, 3, _TRACED_SIZE) * 255, axes)
+    image = noise_images(1, model.backbone.spec.in_channels, _TRACED_SIZE) * 255
+    return _traced(RcnnGraph(model).eval(), image, axes)
 
 
 def _traced(module: nn.Module, example: Tensor, axes: dict[str, dict[int, str]]) -> bytes:

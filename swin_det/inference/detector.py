@@ -7,7 +7,6 @@ from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from functools import partial
 from itertools import groupby, islice
-from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -16,12 +15,10 @@ import cv2
 import numpy as np
 import torch
 from mmengine.dataset import pseudo_collate
-from PIL import Image
 
 from swin_det.config.caps import cap_of, lift_caps, query_count
 from swin_det.config.loading import nested_dicts
 from swin_det.constants import DEFAULT_SCORE
-from swin_det.data.images import read_image, to_rgb
 from swin_det.data.patches import Patch
 from swin_det.engine.faults import explaining_faults
 from swin_det.engine.large_masks import compact_masks
@@ -29,11 +26,11 @@ from swin_det.engine.process import choose_device, overriding
 from swin_det.errors import InputError
 from swin_det.inference import tiles
 from swin_det.inference.detections import Detections, Instance
+from swin_det.inference.pixels import ImageLike
 from swin_det.inference.saved_model import SavedModel, load_model
 
 from mmdet.datasets.transforms import PackDetInputs
 
-ImageLike = str | PathLike[str] | np.ndarray | Image.Image
 Item = TypeVar("Item")
 
 _MIN_TILE = 32
@@ -51,6 +48,7 @@ class Detector:
     def __init__(self, saved: SavedModel, device: torch.device) -> None:
         self.classes: tuple[str, ...] = saved.classes
         self._model: Any = saved.model.to(device)
+        self._reader = saved.reader
         self._steps = [*saved.resizing, PackDetInputs()]
         self._test_cfg, self._queries = saved.settings.get("test_cfg"), query_count(saved.settings)
         heads = {name.rpartition(".")[2] for name, _ in self._model.named_modules()}
@@ -99,7 +97,7 @@ class Detector:
         """Takes images only as it needs them. The batch size does not change the results."""
         check_options(score, tile, batch_size)
         find = partial(self._find, score=score, cap=max_detections)
-        for batch in batched(map(_pixels, photos), 1 if tile else batch_size):
+        for batch in batched(map(self._reader.read, photos), 1 if tile else batch_size):
             with explaining_faults("Try a smaller --batch-size or --image-size, or --tile."):
                 found = [_in_tiles(find, batch[0], tile, batch_size)] if tile else find(batch)
             for image, items in zip(batch, found, strict=True):
@@ -144,7 +142,7 @@ class Detector:
 
     def _packed(self, image: np.ndarray) -> dict[str, Any]:
         height, width = image.shape[:2]
-        item: Any = dict(img=cv2.cvtColor(image, cv2.COLOR_RGB2BGR), scale_factor=(1.0, 1.0))
+        item: Any = dict(img=self._reader.for_pipeline(image), scale_factor=(1.0, 1.0))
         if (shrink := _MAX_MASK_SIDE / max(height, width)) < 1:
             size = (max(round(width * shrink), 1), max(round(height * shrink), 1))
             item["img"] = cv2.resize(item["img"], size, interpolation=cv2.INTER_AREA)
@@ -184,26 +182,6 @@ def _unpacked(sample: Any, image: np.ndarray, score: float) -> list[Instance]:
         return mask and mask.scaled(across, down)
 
     return [Instance(*row[:3], patch(row[3])) for row in rows if np.float32(row[1]) >= score]
-
-
-def _pixels(image: ImageLike) -> np.ndarray:
-    """[H, W, 3] RGB bytes"""
-    if isinstance(image, str | PathLike):
-        return read_image(Path(image).expanduser())
-    if isinstance(image, Image.Image):
-        try:
-            return to_rgb(image)
-        except (OSError, ValueError) as error:
-            raise InputError(f"Cannot use the image: {error}.") from error
-    if not isinstance(image, np.ndarray):
-        raise InputError(f"An image is a path, an array or a PIL image, not a {type(image)}.")
-    channels = image[..., None] if image.ndim == 2 else image
-    if channels.ndim != 3 or channels.shape[2] not in (1, 3, 4) or not image.size:
-        raise InputError(f"An image's array is [H, W] or [H, W, 3 or 4], not {list(image.shape)}.")
-    if image.dtype not in (np.uint8, np.uint16):
-        raise InputError(f"An image's array is uint8 (0 to 255) or uint16, not {image.dtype}.")
-    channels = (channels >> 8).astype(np.uint8) if image.dtype == np.uint16 else channels
-    return channels.repeat(3, axis=2) if channels.shape[2] == 1 else channels[..., :3]
 
 
 def check_options(score: float, tile: int | None, batch_size: int) -> None:

@@ -17,7 +17,7 @@ from tqdm import tqdm
 from swin_det.constants import DEFAULT_SCORE
 from swin_det.data.annotations import Annotations, read_annotations
 from swin_det.data.image_paths import NameIndex
-from swin_det.data.images import ImageError, read_image
+from swin_det.data.images import ImageError
 from swin_det.data.media import Media, find_media
 from swin_det.data.values import Id
 from swin_det.data.video import Frame, read_frames, writing_video
@@ -28,6 +28,7 @@ from swin_det.errors import InputError, RunError, printable, some_of
 from swin_det.files import exclusive_use, writing_to
 from swin_det.inference.detections import Detections
 from swin_det.inference.detector import CapWarning, Detector, batched, check_options
+from swin_det.inference.pixels import PixelReader, for_drawing
 from swin_det.inference.results import ResultsFile, writing_results
 from swin_det.inference.saved_model import load_model
 from swin_det.reporting.overlay import Shape, draw_shapes
@@ -70,7 +71,7 @@ def predict(
         writing_results(out, category_ids) as results,
         progress_bar(len(media), "image") as bar,
     ):
-        job = _Job(detect, 1 if tile else batch_size, out, results, bar, image_ids)
+        job = _Job(saved.reader, detect, 1 if tile else batch_size, out, results, bar, image_ids)
         for is_video, items in groupby(media, lambda item: item.is_video):
             (job.videos if is_video else job.images)(items)
         if not results.images:
@@ -97,6 +98,7 @@ def _image_ids(media: Sequence[Media], labels: Annotations) -> dict[str, Id]:
 class _Job:
     """Holds a batch at a time. A file that fails is named, and the others go on."""
 
+    reader: PixelReader
     detect: Callable[[Iterable[np.ndarray]], Iterator[Detections]]
     batch_size: int
     out: Path
@@ -152,7 +154,7 @@ class _Job:
     def _readable(self, items: Iterable[Media]) -> Iterator[tuple[Media, np.ndarray]]:
         for item in items:
             try:
-                yield item, read_image(item.path)
+                yield item, self.reader.read(item.path)
             except ImageError as error:
                 self._skip(f"Skipped {str(item.path)!r}: {error.reason}.")
 
@@ -177,7 +179,7 @@ class _Job:
         image_id = self.image_ids.get(item.name, self.results.images + 1)
         self.results.add(found, dict(image_id=image_id, file_name=item.name, **more))
         self.bar.update()
-        return draw_shapes(pixels, _shapes(found))
+        return draw_shapes(for_drawing(pixels), _shapes(found))
 
     @contextmanager
     def _writing(self, target: Path) -> Iterator[None]:

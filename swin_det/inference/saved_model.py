@@ -14,6 +14,7 @@ from swin_det.config.model import build_for_inference
 from swin_det.config.vetting import drop_outside_references
 from swin_det.data.values import Id
 from swin_det.engine.loading import load_every_weight
+from swin_det.inference.pixels import PixelReader
 
 from mmdet.registry import TRANSFORMS
 
@@ -24,6 +25,7 @@ class SavedModel(NamedTuple):
     classes: tuple[str, ...]
     category_ids: list[Id]  # one for each class
     settings: Any  # the model's config
+    reader: PixelReader = PixelReader()
 
 
 def load_model(
@@ -48,4 +50,7 @@ def load_model(
     load_every_weight(model, checkpoint)
     classes = tuple(map(str, checkpoint.classes or trained.classes_in(cfg, dataset)))
     category_ids = category_ids_of(classes, checkpoint.choices.category_ids)
-    return SavedModel(model, steps, classes, category_ids, cfg.model)
+    color_type = trained.loading_step(dataset).get("color_type", "color")
+    stem = next(module for module in model.modules() if isinstance(module, nn.Conv2d))
+    reader = PixelReader(color_type, stem.in_channels)
+    return SavedModel(model, steps, classes, category_ids, cfg.model, reader)

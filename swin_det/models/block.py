@@ -24,7 +24,13 @@ class WindowAttention(nn.Module):
         self.attn_drop_rate = spec.attn_drop_rate
         self.attention = spec.attention
         self.head_width = width // heads
+        self._add_layers(spec, width, heads)
+        self.proj = nn.Linear(width, width)
+        self.drop = nn.Dropout(spec.drop_rate)
+
+    def _add_layers(self, spec: SwinSpec, width: int, heads: int) -> None:
         self.scale = spec.qk_scale or self.head_width**-0.5
+        rows, columns = self.window
         offsets = (2 * rows - 1) * (2 * columns - 1)
         self.relative_position_bias_table: Tensor
         table = torch.zeros(offsets, heads)
@@ -33,8 +39,18 @@ class WindowAttention(nn.Module):
         else:
             self.register_buffer("relative_position_bias_table", table, persistent=False)
         self.qkv = nn.Linear(width, 3 * width, bias=spec.qkv_bias)
-        self.proj = nn.Linear(width, width)
-        self.drop = nn.Dropout(spec.drop_rate)
+
+    def project(self, maps: Tensor) -> Tensor:
+        """[..., C] to queries, keys and values [..., 3C]."""
+        return self.qkv(maps)
+
+    def padding(self) -> Tensor | None:
+        """What `project` makes of a zero: [3C]."""
+        return self.qkv.bias
+
+    def bias_table(self) -> Tensor:
+        """[(2Wh-1)(2Ww-1), heads]"""
+        return self.relative_position_bias_table
 
     @property
     def dropout(self) -> float:
@@ -51,7 +67,7 @@ class WindowAttention(nn.Module):
 
     def attend(self, qkv: Tensor, padding: Tensor | None) -> Tensor:
         """[B, H, W, 3C] to [B, H, W, C]. `padding` [3C] fills the windows at the edges."""
-        table = self.relative_position_bias_table
+        table = self.bias_table()
         return self.backend_for(qkv).window_attention(
             qkv, padding, table, self.window, self.shift_for(qkv), self.scale, self.dropout
         )
@@ -59,10 +75,10 @@ class WindowAttention(nn.Module):
     def forward(self, maps: Tensor) -> Tensor:
         """[B, H, W, C] to the same. The map is padded with zeros to whole windows."""
         if is_stock(self.qkv, nn.Linear):  # it turns a zero into its bias, so skip that product
-            return self.drop(self.proj(self.attend(self.qkv(maps), self.qkv.bias)))
+            return self.drop(self.proj(self.attend(self.project(maps), self.padding())))
         (rows, columns), (height, width) = self.window, maps.shape[1:3]
         padded = F.pad(maps, (0, 0, 0, pad_amount(width, columns), 0, pad_amount(height, rows)))
-        return self.drop(self.proj(self.attend(self.qkv(padded), None)[:, :height, :width]))
+        return self.drop(self.proj(self.attend(self.project(padded), None)[:, :height, :width]))
 
 
 class Mlp(nn.Module):
@@ -80,13 +96,15 @@ class Mlp(nn.Module):
 
 
 class SwinBlock(nn.Module):
+    attention_class = WindowAttention
+
     def __init__(
         self, spec: SwinSpec, width: int, heads: int, shifted: bool, drop_path_rate: float
     ) -> None:
         super().__init__()
         self.drop_path_rate = drop_path_rate
         self.norm1 = spec.make_norm(width)
-        self.attn = WindowAttention(spec, width, heads, shifted)
+        self.attn = self.attention_class(spec, width, heads, shifted)
         self.norm2 = spec.make_norm(width)
         self.mlp = Mlp(spec, width)
 

@@ -5,9 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from swin_det.models.block import Mlp, SwinBlock, WindowAttention, scale_branch
+from swin_det.models.block import Mlp, SwinBlock, scale_branch
 from swin_det.models.bypass import may_bypass
-from swin_det.ops import lean_linear, sdpa
+from swin_det.models.v2 import CosineWindowAttention, SwinV2Block
+from swin_det.ops import cosine, lean_linear, sdpa
 from swin_det.ops.chunk_attention import attend
 from swin_det.ops.chunking import map_chunks
 from swin_det.ops.windows import Chunk, relative_position_bias, window_chunks
@@ -21,20 +22,21 @@ class FastSwinBlock(SwinBlock):
             return super().forward(maps)
         attn, grid, area = self.attn, maps.shape[:3], maps.shape[1] * maps.shape[2]
         scales = [self.draw_branch_scale(maps) for _ in range(2)]  # each [B], or None
+        padding = attn.padding()
         is_chunked = maps.is_cpu or not torch.is_grad_enabled()
         if not (is_chunked and attn.backend_for(maps) is sdpa):
             return self._on_tokens(
                 maps.flatten(0, 2),
-                lambda qkv: attn.attend(qkv.unflatten(0, grid), attn.qkv.bias).flatten(0, 2),
+                lambda qkv: attn.attend(qkv.unflatten(0, grid), padding).flatten(0, 2),
                 [None if scale is None else scale.repeat_interleave(area) for scale in scales],
             ).view(maps.shape)
 
-        bias = relative_position_bias(attn.relative_position_bias_table, attn.window)
+        bias = relative_position_bias(attn.bias_table(), attn.window)
 
         def on_chunk(tokens: Tensor, chunk: Chunk) -> Tensor:
             return self._on_tokens(
                 tokens,
-                lambda qkv: attend(qkv, chunk, attn.qkv.bias, bias, attn.scale, attn.dropout),
+                lambda qkv: attend(qkv, chunk, padding, bias, attn.scale, attn.dropout),
                 [None if scale is None else scale[chunk.tokens // area] for scale in scales],
             )
 
@@ -47,22 +49,40 @@ class FastSwinBlock(SwinBlock):
         if _is_dropped(scales[0]):
             tokens = _skip(tokens, self.norm1, self.attn)
         else:
-            attended = attention(lean_linear.norm_linear(tokens, self.norm1, self.attn.qkv))
-            tokens = _add(tokens, lean_linear.linear(attended, self.attn.proj), scales[0])
+            tokens = _add(tokens, self._attention_branch(tokens, attention), scales[0])
         if _is_dropped(scales[1]):
             return _skip(tokens, self.norm2, self.mlp)
-        branch = lean_linear.norm_mlp(tokens, self.norm2, self.mlp.fc1, self.mlp.fc2)
-        return _add(tokens, branch, scales[1])
+        return _add(tokens, self._mlp_branch(tokens), scales[1])
+
+    def _attention_branch(self, tokens: Tensor, attention: Callable[[Tensor], Tensor]) -> Tensor:
+        attended = attention(lean_linear.norm_linear(tokens, self.norm1, self.attn.qkv))
+        return lean_linear.linear(attended, self.attn.proj.weight, self.attn.proj.bias)
+
+    def _mlp_branch(self, tokens: Tensor) -> Tensor:
+        return lean_linear.norm_mlp(tokens, self.norm2, self.mlp.fc1, self.mlp.fc2)
 
     def _has_stock_layers(self, maps: Tensor) -> bool:
         attn, mlp = self.attn, self.mlp
-        if not may_bypass(maps, [(attn, WindowAttention), (mlp, Mlp)]):
+        if not may_bypass(maps, [(attn, self.attention_class), (mlp, Mlp)]):
             return False
         layers: list[tuple[nn.Module, type[nn.Module]]] = [(mlp.act, nn.GELU)]
         layers += [(layer, nn.Linear) for layer in (attn.qkv, attn.proj, mlp.fc1, mlp.fc2)]
         layers += [(layer, nn.LayerNorm) for layer in (self.norm1, self.norm2)]
         layers += [(layer, nn.Dropout) for layer in (attn.drop, mlp.drop)]
         return may_bypass(maps, layers)
+
+
+class FastSwinV2Block(FastSwinBlock, SwinV2Block):
+    attn: CosineWindowAttention
+
+    def _attention_branch(self, tokens: Tensor, attention: Callable[[Tensor], Tensor]) -> Tensor:
+        attn = self.attn
+        qkv = lean_linear.linear(tokens, attn.qkv.weight, attn.qkv_bias())
+        attended = attention(cosine.rescale_(qkv, attn.head_scales()))
+        return self.norm1(lean_linear.linear(attended, attn.proj.weight, attn.proj.bias))
+
+    def _mlp_branch(self, tokens: Tensor) -> Tensor:
+        return self.norm2(lean_linear.mlp(tokens, self.mlp.fc1, self.mlp.fc2))
 
 
 def _add(tokens: Tensor, branch: Tensor, scale: Tensor | None) -> Tensor:

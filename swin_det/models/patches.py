@@ -44,7 +44,9 @@ class PatchMerging(nn.Module):
         super().__init__()
         self.stride = stride
         self.is_reference = spec.attention == "reference"
-        self.norm = spec.make_norm(4 * width) if spec.patch_norm else nn.Identity()
+        self.norms_after = spec.version == 2
+        normed = 2 * width if self.norms_after else 4 * width
+        self.norm = spec.make_norm(normed) if spec.patch_norm else nn.Identity()
         self.reduction = nn.Linear(4 * width, 2 * width, bias=False)
 
     def forward(self, maps: Tensor) -> Tensor:
@@ -57,6 +59,8 @@ class PatchMerging(nn.Module):
         else:
             cells = maps.unfold(1, 2, self.stride).unfold(2, 2, self.stride).transpose(3, 5)
         cells = cells.flatten(3)  # in the official order: column, then row, then channel
+        if self.norms_after:
+            return self.norm(self.reduction(cells))
         layers = [(self.norm, nn.LayerNorm), (self.reduction, nn.Linear)]
         if self.is_reference or not may_bypass(cells, layers):
             return self.reduction(self.norm(cells))

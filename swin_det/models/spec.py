@@ -45,6 +45,8 @@ class SwinSpec:
     attention: str = "auto"
     shift_windows: bool = True
     relative_bias: bool = True
+    version: int = 1
+    pretrained_window_sizes: tuple[Pair, ...] = ()  # V2's, one for each stage
     make_norm: Callable[[int], nn.LayerNorm] = nn.LayerNorm
     make_activation: Callable[[], nn.Module] = nn.GELU
 
@@ -55,6 +57,8 @@ class SwinSpec:
     def __post_init__(self) -> None:
         self._check_numbers()
         self._check_stages()
+        if self.version == 2:
+            self._check_v2()
         choices = f"must be one of {', '.join(backends.NAMES)}"
         self._require("attention", self.attention in backends.NAMES, choices)
         kind = self.position_embedding
@@ -88,6 +92,13 @@ class SwinSpec:
         is_learned = self.position_embedding == "learned"
         holds = not is_learned or min(self.pretrain_img_size) >= self.strides[0]
         self._require("pretrain_img_size", holds, "must hold at least one patch")
+
+    def _check_v2(self) -> None:
+        self._require("qk_scale", self.qk_scale is None, "must be None, as V2 learns its scales")
+        windows = self.pretrained_window_sizes
+        holds = all(len(window) == 2 and all(map(_is_count, window)) for window in windows)
+        rule = f"needs a window, or 0, for each of the {len(self.depths)} stages"
+        self._require("pretrained_window_sizes", holds and len(windows) == len(self.depths), rule)
 
     def _check_stages(self) -> None:
         stages = len(self.depths)

@@ -10,13 +10,18 @@ from torch.utils.checkpoint import checkpoint
 from swin_det.errors import InputError
 from swin_det.models.block import SwinBlock, WindowAttention
 from swin_det.models.bypass import may_bypass
-from swin_det.models.fast_block import FastSwinBlock
+from swin_det.models.fast_block import FastSwinBlock, FastSwinV2Block
 from swin_det.models.patches import PatchEmbedding, PatchMerging
 from swin_det.models.sine import SinePositionEmbedding
 from swin_det.models.spec import SwinSpec
+from swin_det.models.v2 import SwinV2Block
 from swin_det.ops import layout
 
 _INIT_STD = 0.02
+_BLOCKS: dict[int, tuple[type[SwinBlock], ...]] = {  # by version: plain, then fast
+    1: (SwinBlock, FastSwinBlock),
+    2: (SwinV2Block, FastSwinV2Block),
+}
 
 
 class SwinStage(nn.Module):
@@ -26,7 +31,7 @@ class SwinStage(nn.Module):
         super().__init__()
         width, heads = spec.widths[index], spec.num_heads[index]
         self.with_cp = spec.with_cp
-        block = SwinBlock if spec.attention == "reference" else FastSwinBlock
+        block = _BLOCKS[spec.version][spec.attention != "reference"]
         self.blocks = nn.ModuleList(
             block(spec, width, heads, shifted=position % 2 == 1, drop_path_rate=rate)
             for position, rate in enumerate(drop_path_rates)
@@ -68,6 +73,8 @@ class SwinTrunk(nn.Module):
         self._draw_initial_weights()
         for module in self._frozen_modules():
             module.requires_grad_(False).eval()
+        for module in self.idle_modules():  # or DDP would wait for their gradients
+            module.requires_grad_(False)
         if spec.position_embedding == "learned" and spec.frozen_stages >= 0:
             self.absolute_pos_embed.requires_grad_(False)
 
@@ -113,6 +120,15 @@ class SwinTrunk(nn.Module):
             module.eval()
         return self
 
+    def idle_modules(self) -> Iterator[nn.Module]:
+        """Those after the last output, unless frozen anyway. They stay so that weights load."""
+        last = max(self.spec.out_indices)
+        for index in range(max(last, self.spec.frozen_stages), len(self.stages)):
+            if index > last:
+                yield self.stages[index]
+            elif hasattr(self.stages[index], "downsample"):
+                yield self.stages[index].get_submodule("downsample")
+
     def _frozen_modules(self) -> Iterator[nn.Module]:
         if self.spec.frozen_stages >= 0:
             yield from (self.patch_embed, self.drop_after_pos)
@@ -126,7 +142,7 @@ class SwinTrunk(nn.Module):
         if self.spec.position_embedding == "learned":
             nn.init.normal_(self.absolute_pos_embed, std=_INIT_STD)
         for module in self.modules():
-            if isinstance(module, WindowAttention) and self.spec.relative_bias:
+            if type(module) is WindowAttention and self.spec.relative_bias:
                 nn.init.normal_(module.relative_position_bias_table, std=_INIT_STD)
             elif isinstance(module, nn.Linear):
                 nn.init.normal_(module.weight, std=_INIT_STD)

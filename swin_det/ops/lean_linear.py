@@ -10,9 +10,17 @@ from swin_det.ops import matmul
 from swin_det.ops.first_order import first_order_only
 
 
-def linear(rows: Tensor, layer: nn.Linear) -> Tensor:
-    """`layer(rows)`, for rows [T, C]."""
-    return _Linear.apply(rows, layer.weight, layer.bias, False)
+def linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`, for rows [T, C]."""
+    return _Linear.apply(rows, weight, bias, False)
+
+
+def mlp(rows: Tensor, first: nn.Linear, second: nn.Linear) -> Tensor:
+    """`second(gelu(first(rows)))`."""
+    if torch.is_grad_enabled():
+        hidden = linear(rows, first.weight, first.bias)
+        return _Linear.apply(hidden, second.weight, second.bias, True)
+    return _product(_product(rows, first.weight, first.bias, True), second.weight, second.bias)
 
 
 def norm_linear(rows: Tensor, norm: nn.LayerNorm, layer: nn.Linear) -> Tensor:
@@ -24,8 +32,7 @@ def norm_mlp(rows: Tensor, norm: nn.LayerNorm, first: nn.Linear, second: nn.Line
     """`second(gelu(first(norm(rows))))`."""
     if torch.is_grad_enabled():
         return _Linear.apply(norm_linear(rows, norm, first), second.weight, second.bias, True)
-    normed, *_ = _normalize(rows, norm.weight, norm.bias, norm.eps)
-    return _product(_product(normed, first.weight, first.bias, True), second.weight, second.bias)
+    return mlp(_normalize(rows, norm.weight, norm.bias, norm.eps)[0], first, second)
 
 
 class _Linear(torch.autograd.Function):

@@ -17,7 +17,7 @@ from swin_det.models.spec import ARCHS, SwinSpec
 from swin_det.models.trunk import SwinTrunk
 from swin_det.weights import layouts
 from swin_det.weights.checkpoint import read_checkpoint
-from swin_det.weights.fitting import OUTPUT_NORM, fit_pretrained
+from swin_det.weights.fitting import OUTPUT_NORM, fit_pretrained, require_same_version
 from swin_det.weights.layouts import CLASSIFIER_LAYERS, SwinWeights, find_swin, swin_prefixes
 from swin_det.weights.resizing import resize_to_fit
 
@@ -93,7 +93,7 @@ class SwinBackbone(SwinTrunk, BaseModule):
             strides=strides,
             out_indices=_as_tuple(range(len(depths))[:4] if out_indices is None else out_indices),
             in_channels=in_channels,
-            window_size=_as_pair(window_size),
+            window_size=as_pair(window_size),
             mlp_ratio=mlp_ratio,
             qkv_bias=qkv_bias,
             qk_scale=qk_scale,
@@ -102,7 +102,7 @@ class SwinBackbone(SwinTrunk, BaseModule):
             attn_drop_rate=attn_drop_rate,
             drop_path_rate=drop_path_rate,
             position_embedding=_position_kind(position_embedding, use_abs_pos_embed),
-            pretrain_img_size=_as_pair(pretrain_img_size),
+            pretrain_img_size=as_pair(pretrain_img_size),
             with_cp=with_cp,
             frozen_stages=frozen_stages,
             attention=attention,
@@ -111,16 +111,20 @@ class SwinBackbone(SwinTrunk, BaseModule):
             make_norm=partial(_build_norm, norm_cfg or dict(type="LN")),
             make_activation=partial(_build_activation, act_cfg or dict(type="GELU")),
         )
+        spec = self._adapted(spec)
         BaseModule.__init__(self, _pretrained_cfg(init_cfg, pretrained))
         SwinTrunk.__init__(self, spec)
         self.out_indices = spec.out_indices
         self.num_features = spec.widths
         self._awaits_weights = self.init_cfg is not None
 
+    def _adapted(self, spec: SwinSpec) -> SwinSpec:
+        return spec
+
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         if self._awaits_weights and not torch.compiler.is_compiling():
-            message = "SwinBackbone's weights are random until init_weights() loads its init_cfg."
-            warnings.warn(message, stacklevel=2)
+            message = "weights are random until init_weights() loads its init_cfg."
+            warnings.warn(f"{type(self).__name__}'s {message}", stacklevel=2)
         return super().forward(images)
 
     def init_weights(self) -> None:
@@ -128,7 +132,8 @@ class SwinBackbone(SwinTrunk, BaseModule):
         if self.is_init:
             return
         if self.init_cfg is None:
-            print_log("SwinBackbone has no init_cfg, so it starts from random weights.", "current")
+            name = type(self).__name__
+            print_log(f"{name} has no init_cfg, so it starts from random weights.", "current")
         else:
             source, prefix = self.init_cfg["checkpoint"], self.init_cfg.get("prefix")
             prefix = f"{prefix.rstrip('.')}." if prefix else None
@@ -148,6 +153,7 @@ class SwinBackbone(SwinTrunk, BaseModule):
         given, own = layouts.under_prefix(state_dict, prefix), self.state_dict()
         has_stem = swin_prefixes(given)
         found = find_swin(given, "The state dict") if has_stem else layouts.split_at(given, "")
+        require_same_version(own, found.swin, "The state dict")
         weights, resized = resize_to_fit(found.swin, own, self.spec.window_size)
         notes = [f"resized {', '.join(resized)}"] if resized else []
         if "norm.weight" in weights and "norm.weight" not in own:  # a classifier's
@@ -156,7 +162,7 @@ class SwinBackbone(SwinTrunk, BaseModule):
                 weights |= fresh
                 notes.append("left the output norms as they were, since a classifier has none")
         if notes:
-            print_log(f"SwinBackbone {' and '.join(notes)}.", "current")
+            print_log(f"{type(self).__name__} {' and '.join(notes)}.", "current")
         for name in given:
             del state_dict[prefix + name]
         # Beside a nested Swin lies the rest of its detector. The loader reports other strays.
@@ -194,7 +200,7 @@ def _as_tuple(values: Any) -> tuple[Any, ...]:
     return tuple(values) if isinstance(values, list | tuple | range) else (values,)
 
 
-def _as_pair(sides: Any) -> Any:
+def as_pair(sides: Any) -> Any:
     sides = _as_tuple(sides)
     return sides * 2 if len(sides) == 1 else sides
 

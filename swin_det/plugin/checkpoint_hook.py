@@ -6,8 +6,8 @@ from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
 
-from mmengine.dist import master_only
-from mmengine.hooks import Hook
+from mmengine.dist import is_main_process, master_only
+from mmengine.hooks import CheckpointHook, Hook
 from mmengine.model import is_model_wrapper
 from mmengine.runner import Runner
 
@@ -18,6 +18,8 @@ from swin_det.weights.checkpoint import plain, read_checkpoint, write_checkpoint
 from mmdet.registry import HOOKS
 
 LAST, BEST, METRICS = "last.pth", "best.pth", "metrics.json"
+_NUMBERED = ("epoch_*.pth", "iter_*.pth", "best_*.pth")
+_KEPT_FILES = ("best_score", "best_ckpt", "keep_ckpt_ids")  # what `CheckpointHook` notes of them
 
 
 @master_only
@@ -36,13 +38,22 @@ class LastAndBestHook(Hook):
 
     `last.pth` is written every `interval` epochs (steps, without `by_epoch`), before a validation
     and at the end.
-    `best.pth` follows the metric `save_best`, higher being better; "auto" is the first metric,
-    which for COCO is box AP.
+    `best.pth` follows the metric `save_best` by `rule`, "greater" or "less". "auto" is the first
+    metric, which for COCO is box AP.
     """
 
     priority = "VERY_LOW"  # after the schedulers have stepped
 
-    def __init__(self, interval: int = 1, by_epoch: bool = True, save_best: str = "auto") -> None:
+    def __init__(
+        self,
+        interval: int = 1,
+        by_epoch: bool = True,
+        save_best: str = "auto",
+        rule: str = "greater",
+    ) -> None:
+        if rule not in ("greater", "less"):
+            raise InputError(f"rule={rule!r}: must be 'greater' or 'less'.")
+        self._sign = 1 if rule == "greater" else -1
         self.interval = interval
         self.by_epoch = by_epoch
         self.save_best = save_best
@@ -83,8 +94,7 @@ class LastAndBestHook(Hook):
 
     def save_last(self, runner: Runner, epoch: int, step: int) -> None:
         """Call in every process."""
-        if guard := getattr(runner.train_loop, "guard", None):
-            guard.require_finite_loss(step)
+        _require_sound_weights(runner, step)
         _write_last(runner, epoch, step)
         self._saved_step, self._is_due = step, False
 
@@ -99,11 +109,25 @@ class LastAndBestHook(Hook):
             raise InputError(f"save_best={key!r} is not one of the metrics: {', '.join(metrics)}.")
         # With nothing to score, as when no validation image has a label, the latest is kept.
         best = (self._best_metrics or {}).get(key)
-        if best is None or (metrics[key] is not None and metrics[key] > best):
+        if best is None or (metrics[key] is not None and self._sign * (metrics[key] - best) > 0):
             self._best_metrics = metrics
             contents = _model_contents(runner, runner.epoch, runner.iter)
             contents["meta"]["metrics"] = metrics
-            _save(runner, contents, BEST)
+            _save(runner, contents, Path(runner.work_dir, BEST))
+
+
+def save_numbered(runner: Runner, path: Path, epoch: int, step: int, parts: set[str]) -> None:
+    """For mmengine's `CheckpointHook`. `parts` may name "optimizer" and "param_schedulers". Call in
+    every process."""
+    _require_sound_weights(runner, step)
+    if is_main_process():
+        state = {k: v for k, v in _training_state(runner).items() if k in {*parts, "message_hub"}}
+        _save(runner, _model_contents(runner, epoch, step) | state, path)
+
+
+def _require_sound_weights(runner: Runner, step: int) -> None:
+    if guard := getattr(runner.train_loop, "guard", None):
+        guard.require_finite_loss(step)
 
 
 def _set_earlier_run_aside(runner: Runner) -> None:
@@ -112,7 +136,10 @@ def _set_earlier_run_aside(runner: Runner) -> None:
         return
     earlier = Path(mkdtemp(prefix=f"before_{runner.timestamp}_", dir=folder))
     earlier.chmod(folder.stat().st_mode)
-    for name in (LAST, BEST, METRICS):
+    names = [LAST, BEST, METRICS]
+    if any(isinstance(hook, CheckpointHook) for hook in runner.hooks):  # it would write over them
+        names += [file.name for kind in _NUMBERED for file in folder.glob(kind)]
+    for name in names:
         if (folder / name).exists():
             (folder / name).rename(earlier / name)
     runner.logger.warning(f"This is a new run; the earlier one's checkpoints are now in {earlier}.")
@@ -137,24 +164,28 @@ def _model_contents(runner: Runner, epoch: int, step: int) -> dict[str, Any]:
     return dict(meta=meta, state_dict=model.state_dict())
 
 
-@master_only
-def _write_last(runner: Runner, epoch: int, step: int) -> None:
-    contents = _model_contents(runner, epoch, step)
-    contents.update(
+def _training_state(runner: Runner) -> dict[str, Any]:
+    noted = {k: v for k, v in runner.message_hub.runtime_info.items() if k.startswith(_KEPT_FILES)}
+    return dict(
         optimizer=runner.optim_wrapper.state_dict(),
         param_schedulers=[scheduler.state_dict() for scheduler in runner.param_schedulers or []],
-        # `Runner.resume` requires the entry; mmengine fills it with objects that only serve logs.
-        message_hub=dict(log_scalars={}, runtime_info={}, resumed_keys={}),
+        # `Runner.resume` requires the entry; mmengine adds objects that only serve logs.
+        message_hub=dict(
+            log_scalars={}, runtime_info=noted, resumed_keys=dict.fromkeys(noted, True)
+        ),
     )
-    path = _save(runner, contents, LAST)
+
+
+@master_only
+def _write_last(runner: Runner, epoch: int, step: int) -> None:
+    path = Path(runner.work_dir, LAST)
+    _save(runner, _model_contents(runner, epoch, step) | _training_state(runner), path)
     # mmengine's own runner finds the file to resume from through this one.
     with replacing(path.with_name("last_checkpoint")) as file:
         file.write(str(path).encode())
 
 
-def _save(runner: Runner, contents: dict[str, Any], name: str) -> Path:
-    path = Path(runner.work_dir, name)
+def _save(runner: Runner, contents: dict[str, Any], path: Path) -> None:
     runner.call_hook("before_save_checkpoint", checkpoint=contents)
     write_checkpoint(contents, path)
     runner.logger.info(f"Saved {path}")
-    return path

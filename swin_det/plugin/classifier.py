@@ -1,5 +1,6 @@
 """The Swin image classifier."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -27,6 +28,9 @@ class SwinClassifier(SwinBackbone):
                 module.shifts_small_maps = False
         if self.init_cfg is not None:
             self.init_weights()
+
+    def idle_modules(self) -> Iterator[nn.Module]:
+        return iter(())
 
     def forward(self, images: Tensor) -> Tensor:  # type: ignore[override]
         *_, maps = self._stage_outputs(images, len(self.stages) - 1)

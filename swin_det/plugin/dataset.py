@@ -22,6 +22,8 @@ from mmcv.transforms import LoadImageFromFile
 from mmdet.datasets import CocoDataset
 from mmdet.registry import DATASETS, TRANSFORMS
 
+_CONVERSIONS = dict(color=cv2.COLOR_RGB2BGR, grayscale=cv2.COLOR_RGB2GRAY)
+
 
 @TRANSFORMS.register_module()
 class LoadPhoto(LoadImageFromFile):
@@ -30,7 +32,7 @@ class LoadPhoto(LoadImageFromFile):
 
     @property
     def uses_our_reader(self) -> bool:
-        return self.color_type == "color" and not (self.backend_args or self.ignore_empty)
+        return self.color_type in _CONVERSIONS and not (self.backend_args or self.ignore_empty)
 
     def transform(self, results: dict[str, Any]) -> dict[str, Any] | None:
         if not self.uses_our_reader:
@@ -38,7 +40,7 @@ class LoadPhoto(LoadImageFromFile):
         pixels = read_image(Path(results["img_path"]), results.get("as_stored", False))
         if "shrink_to" in results:
             pixels = cv2.resize(pixels, results["shrink_to"])
-        pixels = cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR)
+        pixels = cv2.cvtColor(pixels, _CONVERSIONS[self.color_type])
         results["img"] = pixels.astype(np.float32) if self.to_float32 else pixels
         results["img_shape"] = results["ori_shape"] = pixels.shape[:2]
         return results
@@ -62,8 +64,7 @@ class NamedCocoDataset(CocoDataset):
         self._part, self._annotations = part, annotations
         self._covers_classes = bool(covers_classes)
         self._largest_size = largest_size(pipeline)
-        steps = [{**step, "type": LoadPhoto} if _loads_image(step) else step for step in pipeline]
-        super().__init__(*args, pipeline=steps, **options)
+        super().__init__(*args, pipeline=with_our_loader(pipeline), **options)
 
     def _read(self) -> Annotations:
         # Without a folder of its own on this machine, an image's name is taken as it stands.
@@ -153,6 +154,12 @@ class NamedCocoDataset(CocoDataset):
 
     def _warn(self, message: str) -> None:
         print_log(printable(f"{self.ann_file}: {message}"), "current", logging.WARNING)
+
+
+def with_our_loader(pipeline: Sequence[Any]) -> list[Any]:
+    return [
+        {**step, "type": "mmdet.LoadPhoto"} if _loads_image(step) else step for step in pipeline
+    ]
 
 
 def _loads_image(step: Any) -> bool:

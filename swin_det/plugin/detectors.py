@@ -23,9 +23,8 @@ _KEEPS_SIZE = dict(kernel_size=(3, 3), stride=(1, 1), padding=(1, 1), dilation=(
 
 
 def plain_name(kind: object) -> str:
-    """mmdet's name for a config's `type`, or for the class of a built part."""
-    name = str(kind) if isinstance(kind, (str, type)) else type(kind).__name__
-    return name.removeprefix(PREFIX)
+    """mmdet's name for a config's `type`."""
+    return str(kind).removeprefix(PREFIX)
 
 
 def accelerate(detector: Any) -> None:

@@ -47,7 +47,7 @@ class AcceleratedConv2d(nn.Conv2d):
 class AcceleratedLinear(nn.Linear):
     def forward(self, rows: Tensor) -> Tensor:
         if rows.ndim == 2 and _is_plain_fp32(rows):
-            return lean_linear.linear(rows, self)
+            return lean_linear.linear(rows, self.weight, self.bias)
         return super().forward(rows)
 
 

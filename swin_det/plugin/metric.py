@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +42,8 @@ def evaluation_of(evaluator: Evaluator) -> Evaluation | None:
 class NamedCocoMetric(CocoMetric):
     """Matches classes by name, as `NamedCocoDataset` does, scores no detections as 0, and gives
     None for a figure that has no labels. `photos` is the image folder, for sizes and pictures.
-    `annotations` is the file's contents, where the caller has read it already."""
+    `annotations` is the file's contents, where the caller has read it already. With
+    `shares_loader`, it leaves the images of other files to their own metrics."""
 
     metrics: list[str]
     iou_thrs: np.ndarray
@@ -56,12 +57,13 @@ class NamedCocoMetric(CocoMetric):
         *,
         max_detections: int = COCO_MAX_DETECTIONS,
         annotations: Annotations | None = None,
+        shares_loader: bool = False,
         **options: Any,
     ) -> None:
         # "gpu" gathers through the process group; "cpu" needs a folder that all machines share.
         super().__init__(**{"collect_device": "gpu"} | options)
         coco.load_scorer(scorer)
-        self._scorer, self._cap = scorer, max_detections
+        self._scorer, self._cap, self._shares_loader = scorer, max_detections, shares_loader
         image_folder = Path(photos) if photos else None
         self._annotations = annotations or read_annotations(Path(ann_file), image_folder)
         self._coco_api = COCO()  # or mmdet would look for the truth in each sample
@@ -73,7 +75,16 @@ class NamedCocoMetric(CocoMetric):
             self.metrics = [kind for kind in self.metrics if kind != "segm"] or ["bbox"]
             print_log(f"{ann_file} has no masks; scoring boxes alone.", "current", logging.WARNING)
 
+    def process(self, data_batch: Any, data_samples: Sequence[Any]) -> None:
+        for sample in data_samples:
+            super().process(data_batch, [sample])
+            self.results[-1][1]["img_path"] = sample.get("img_path")
+
     def compute_metrics(self, results: list[Any]) -> Metrics:
+        if self._shares_loader:  # ids alone would not do, as every file counts from 1
+            own = {(image["id"], image.get("path")) for image in self._annotations.images}
+            keyed = {(pair[1]["img_id"], pair[1]["img_path"]): pair for pair in results}
+            results = [pair for key, pair in keyed.items() if key in own]
         classes = self.dataset_meta["classes"]
         truth = self._annotations.only({found["img_id"] for _, found in results})
         detections = [item for _, found in results for item in self._detections(found)]

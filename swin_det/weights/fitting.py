@@ -3,7 +3,14 @@
 import re
 
 from swin_det.errors import InputError, some_of
-from swin_det.weights.layouts import BIAS_TABLE, CLASSIFIER_LAYERS, POSITIONS, Weights, stage_count
+from swin_det.weights.layouts import (
+    BIAS_TABLE,
+    CLASSIFIER_LAYERS,
+    POSITIONS,
+    Weights,
+    is_v2,
+    stage_count,
+)
 from swin_det.weights.resizing import resize_to_fit
 
 OUTPUT_NORM = re.compile(r"norm\d+\.")
@@ -14,9 +21,10 @@ def fit_pretrained(
     given: Weights, wanted: Weights, window: tuple[int, int], source: object
 ) -> tuple[Weights, str]:
     """What to start a model from, and a report. Every block they could share must be there."""
+    require_same_version(wanted, given, source)
     given, resized = resize_to_fit(given, wanted, window)
     in_file, in_model = stage_count(given), stage_count(wanted)
-    has_tables = any(name.endswith(BIAS_TABLE) for name in wanted)
+    has_tables = any(map(_is_position_bias, wanted))
 
     def may_start_fresh(name: str) -> bool:
         if name in given:  # a classifier of other classes
@@ -26,7 +34,7 @@ def fit_pretrained(
         return _is_outer(name) or name == POSITIONS or is_extra_stage
 
     def may_go_unused(name: str) -> bool:
-        is_ablated = name.endswith(BIAS_TABLE) and not has_tables
+        is_ablated = _is_position_bias(name) and not has_tables
         return name not in wanted and (_is_outer(name) or _is_past(name, in_model) or is_ablated)
 
     fresh, unused = list(filter(may_start_fresh, wanted)), list(filter(may_go_unused, given))
@@ -41,8 +49,27 @@ def fit_pretrained(
     return (given, "".join(f"; {kind}: {text}" for kind, text in notes.items() if text))
 
 
+def require_same_version(wanted: Weights, given: Weights, source: object) -> None:
+    if mismatch := _other_version(wanted, given):
+        raise InputError(f"{source} does not fit this backbone: {mismatch}.")
+
+
+def _other_version(wanted: Weights, given: Weights) -> str:
+    if is_v2(given) and not is_v2(wanted):
+        return "it is a Swin V2, which needs SwinV2Backbone"
+    if is_v2(wanted) and any(name.endswith(BIAS_TABLE) for name in given):
+        return "it is a Swin V1, which needs SwinBackbone"
+    return ""
+
+
+def _is_position_bias(name: str) -> bool:
+    return name.endswith(BIAS_TABLE) or ".cpb_mlp." in name
+
+
 def describe_mismatch(wanted: Weights, given: Weights) -> str:
     """Say what is missing, left over or of another shape. Empty when the two fit exactly."""
+    if other_version := _other_version(wanted, given):
+        return other_version
     shapes = {k: (list(given[k].shape), list(v.shape)) for k, v in wanted.items() if k in given}
     changed = [f"{k} (file {old}, model {new})" for k, (old, new) in shapes.items() if old != new]
     kinds = {

@@ -16,16 +16,17 @@ POSITIONS, BIAS_TABLE = "absolute_pos_embed", "relative_position_bias_table"
 CLASSIFIER_LAYERS = ("norm.", "head.")
 
 _OWN_NAME = re.compile(rf"(patch_embed|stages|norm\d*|head)\.|{POSITIONS}$")
-_NOT_WEIGHTS = ("relative_position_index", "attn_mask", "mask_token")
+_OFFSETS = "relative_coords_table"
+_NOT_WEIGHTS = ("relative_position_index", "attn_mask", "mask_token", _OFFSETS)
 _STEM = re.compile(
-    r"(?<![^.])(patch_embed\.proj(ection)?|(swin\.)?embeddings\.patch_embeddings\.projection)\.weight$"
+    r"(?<![^.])(patch_embed\.proj(ection)?|(swin(v2)?\.)?embeddings\.patch_embeddings\.projection)\.weight$"
 )
 # Many networks have torchvision's stem, so it is known by its first block.
-_TORCHVISION_BLOCK = re.compile(rf"(?<![^.])features\.1\.0\.attn\.{BIAS_TABLE}$")
+_TORCHVISION_BLOCK = re.compile(rf"(?<![^.])features\.1\.0\.attn\.({BIAS_TABLE}|logit_scale)$")
 
 # The first of these that a name matches gives the layout.
 _TELLTALES = {
-    "transformers": r"^(swin\.)?(embeddings|encoder\.layers)\.",
+    "transformers": r"^(swin(v2)?\.)?(embeddings|encoder\.layers)\.",
     "torchvision": r"^features\.",
     "mmdet": r"\.projection\.|\.w_msa\.|\.ffn\.",
     "official": r"^layers\.0\.downsample\.",
@@ -38,7 +39,7 @@ _MMDET_NAMES = (  # theirs, ours
     (".ffn.layers.1.", ".mlp.fc2."),
 )
 _FROM_TRANSFORMERS = (
-    (r"^swin\.", ""),
+    (r"^swin(v2)?\.", ""),
     (r"^embeddings\.patch_embeddings\.projection\.", "patch_embed.proj."),
     (r"^embeddings\.norm\.", "patch_embed.norm."),
     (r"^embeddings\.position_embeddings$", POSITIONS),
@@ -52,6 +53,7 @@ _FROM_TRANSFORMERS = (
     (r"\.attention\.(self\.value|v_proj)\.", ".attn.v."),
     (r"\.attention\.(output\.dense|o_proj)\.", ".attn.proj."),
     (r"\.attention\.(self|relative_position_bias)\.", ".attn."),
+    (r"\.continuous_position_bias_mlp\.", ".cpb_mlp."),
     (r"\.intermediate\.dense\.", ".mlp.fc1."),
     (r"\.output\.dense\.", ".mlp.fc2."),
 )
@@ -61,6 +63,7 @@ _FROM_TORCHVISION = (
     (r"\.mlp\.0\.", ".mlp.fc1."),
     (r"\.mlp\.3\.", ".mlp.fc2."),
 )
+_MERGES = (r"^stages\.(\d+)\.downsample\.", "stages.{}.downsample.")
 _FROM_OFFICIAL = ((r"^layers[._]", "stages."), (r"^head\.fc\.", "head."))
 
 
@@ -69,6 +72,7 @@ class SwinWeights(NamedTuple):
     prefix: str
     swin: Weights  # in our layout, with no prefix; a classifier's `norm` and `head` included
     others: Weights  # the rest, under the names they came with
+    pretrained_windows: tuple[int, ...] = ()  # of a V2's stages, where the file records them
 
 
 def swin_prefixes(weights: Mapping[str, Tensor]) -> list[str]:
@@ -92,8 +96,6 @@ def find_swin(
             "Give Swin weights from the official repositories, mmdet, mmpretrain, detectron2, "
             "timm, torchvision or transformers."
         )
-    if any(name.endswith("logit_scale") for name in found.swin):
-        raise InputError(f"{source} is a Swin V2, another architecture. Give Swin (V1) weights.")
     return found
 
 
@@ -111,7 +113,22 @@ def split_at(weights: Mapping[str, Tensor], prefix: str) -> SwinWeights:
         if "norm.weight" not in outside:
             swin = _renamed(swin, ((rf"^norm{stage_count(swin) - 1}\.", "norm."),))
         swin |= outside
-    return SwinWeights(layout, prefix, swin, others)
+    return SwinWeights(
+        layout, prefix, swin, others, _recorded_windows(under_prefix(weights, prefix))
+    )
+
+
+def is_v2(weights: Mapping[str, Tensor]) -> bool:
+    return any(re.search(r"\.(attn|w_msa|self)\.logit_scale$", name) for name in weights)
+
+
+def _recorded_windows(weights: Weights) -> tuple[int, ...]:
+    """Some files keep the input of V2's bias MLP, [1, 2Wh-1, 2Ww-1, 2]. Its largest value is
+    log2(1 + 8 (Wh-1) / (pretrained window - 1)) / 3."""
+    firsts = [name for name in weights if re.search(rf"\.0\.attn\.(w_msa\.)?{_OFFSETS}$", name)]
+    tables = [weights[name] for name in sorted(firsts) if weights[name].ndim == 4]
+    reaches = [(table.shape[1] // 2, 8 ** float(table[0, -1, -1, 0]) - 1) for table in tables]
+    return tuple(round(1 + 8 * offset / reach) if reach > 0 else 1 for offset, reach in reaches)
 
 
 def under_prefix(weights: Mapping[str, Tensor], prefix: str) -> Weights:
@@ -133,6 +150,8 @@ def to_official(swin: Weights) -> Weights:
 
 def to_mmdet(swin: Weights) -> Weights:
     renamed = _renamed(swin, [(re.escape(ours), theirs) for theirs, ours in _MMDET_NAMES])
+    if is_v2(swin):
+        renamed = _renumbered(renamed, *_MERGES, first=-1)
     return _swap_merge_order(renamed, (2, 2, -1))
 
 
@@ -145,10 +164,12 @@ def _to_own_layout(weights: Weights) -> tuple[str, Weights]:
         return layout, _from_torchvision(weights)
     if layout == "mmdet":
         renamed = _renamed(weights, [(re.escape(theirs), ours) for theirs, ours in _MMDET_NAMES])
+        if is_v2(renamed) and "stages.0.downsample.reduction.weight" not in renamed:
+            renamed = _renumbered(renamed, *_MERGES)  # as in timm
         return layout, _swap_merge_order(renamed, (-1, 2, 2))
     weights = _renamed(weights, _FROM_OFFICIAL)
     if layout == "timm":  # a merge opens the next stage there
-        weights = _renumbered(weights, r"^stages\.(\d+)\.downsample\.", "stages.{}.downsample.")
+        weights = _renumbered(weights, *_MERGES)
     return layout, weights
 
 
@@ -161,25 +182,32 @@ def _renamed(weights: Weights, rules: Rules) -> Weights:
     return renamed
 
 
-def _renumbered(weights: Weights, pattern: str, template: str, step: int = 1) -> Weights:
-    """Where `pattern` finds the number n, fill `template` with (n - 1) // step."""
+def _renumbered(
+    weights: Weights, pattern: str, template: str, step: int = 1, first: int = 1
+) -> Weights:
+    """Where `pattern` finds the number n, fill `template` with (n - first) // step."""
     return {
-        re.sub(pattern, lambda match: template.format((int(match[1]) - 1) // step), name): value
+        re.sub(pattern, lambda match: template.format((int(match[1]) - first) // step), name): value
         for name, value in weights.items()
     }
 
 
 def _swap_merge_order(weights: Weights, now: tuple[int, int, int]) -> Weights:
-    """The merged axis runs (channel, row, column) in mmdet and (column, row, channel) elsewhere."""
+    """The merged axis runs (channel, row, column) in mmdet and (column, row, channel) elsewhere.
+    V2's norm comes after the merge, and keeps its order."""
+    merged = ".downsample.reduction." if is_v2(weights) else ".downsample."
     return weights | {
         name: value.unflatten(-1, now).transpose(-3, -1).flatten(-3)
         for name, value in weights.items()
-        if ".downsample." in name and value.ndim and value.shape[-1] % 4 == 0
+        if merged in name and value.ndim and value.shape[-1] % 4 == 0
     }
 
 
 def _from_torchvision(weights: Weights) -> Weights:
     weights = _renamed(weights, _FROM_TORCHVISION)
+    for name in [name for name in weights if name.endswith(".qkv.bias")] * is_v2(weights):
+        block, (query, _, value) = name.removesuffix("qkv.bias"), weights.pop(name).chunk(3)
+        weights |= {f"{block}q_bias": query, f"{block}v_bias": value}
     weights = _renumbered(weights, r"^features\.(\d+)\.(?=\d)", "stages.{}.blocks.", step=2)
     return _renumbered(weights, r"^features\.(\d+)\.", "stages.{}.downsample.", step=2)
 
@@ -187,6 +215,8 @@ def _from_torchvision(weights: Weights) -> Weights:
 def _from_transformers(weights: Weights) -> Weights:
     weights = _renamed(weights, _FROM_TRANSFORMERS)
     weights = _renumbered(weights, r"^hidden_states_norms\.stage(\d+)\.", "norm{}.")
+    if is_v2(weights):
+        weights = _renamed(weights, ((r"\.attn\.([qv])\.bias$", r".attn.\1_bias"),))
     for name in [name for name in weights if ".attn.q." in name]:
         parts = [name.replace(".attn.q.", f".attn.{part}.") for part in "qkv"]
         if all(part in weights for part in parts):

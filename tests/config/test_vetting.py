@@ -3,6 +3,7 @@ import re
 
 from swin_det.config.vetting import allowed_types
 
+from mmcv import ops
 from mmdet.registry import MODELS, TASK_UTILS
 
 RUNS_CODE = re.compile(r"(?<![.\w])(eval|exec|open)\(|from_pretrained|fromfile|import_module")
@@ -13,7 +14,10 @@ def test_no_allowed_type_evaluates_or_fetches_anything():
     for registry in (MODELS.parent, TASK_UTILS, MODELS):
         registry.import_from_location()
         registered |= registry.module_dict
-    assert allowed_types() - registered.keys() == {"nms", "soft_nms", "RoIAlign"}
+    from_mmcv = {name for name in allowed_types() - registered.keys() if hasattr(ops, name)}
+    assert all("nms" in name or "RoI" in name for name in from_mmcv)
+    branches = {"conv", "interpolation_conv", "last_conv", "dilation", "offset"}  # FPG, Cascade RPN
+    assert allowed_types() - registered.keys() - from_mmcv == branches
     classes = {
         c
         for n in allowed_types() & registered.keys()

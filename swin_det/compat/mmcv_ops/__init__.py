@@ -11,12 +11,32 @@ from importlib.util import find_spec, module_from_spec
 from inspect import getmembers, getmodule, isfunction
 from typing import Any, NoReturn
 
-from swin_det.compat.mmcv_ops import deform_attention, deform_conv, focal_loss, nms, roi_align
+from swin_det.compat.mmcv_ops import (
+    carafe,
+    deform_attention,
+    deform_conv,
+    focal_loss,
+    masked_conv,
+    nms,
+    roi_align,
+    roi_pool,
+    sync_bn,
+)
 from swin_det.errors import MissingOpError
 
 _EXTENSION = "mmcv._ext"
 # Each public function that these define is an op, under mmcv's name for it.
-_MODULES = (deform_attention, deform_conv, focal_loss, nms, roi_align)
+_MODULES = (
+    carafe,
+    deform_attention,
+    deform_conv,
+    focal_loss,
+    masked_conv,
+    nms,
+    roi_align,
+    roi_pool,
+    sync_bn,
+)
 
 
 def supply_if_missing() -> None:

@@ -44,7 +44,22 @@ def _gradients(
     groups = (options["group"], options["deformable_group"])
     # torchvision has no public name for its backward kernel.
     backward = torch.ops.torchvision._deform_conv2d_backward
-    return backward(*map(at_least_fp32, tensors), *geometry, *groups, mask is not None)
+    gradients = backward(*map(at_least_fp32, tensors), *geometry, *groups, mask is not None)
+    gradients[2].masked_fill_(_is_off_the_map(offsets, weight.shape[2:], geometry), 0)
+    return gradients
+
+
+def _is_off_the_map(offsets: Tensor, kernel: torch.Size, geometry: list[int]) -> Tensor:
+    """Which offsets belong to a tap at -1 or before. At exactly -1, where a new layer's edge taps
+    lie, mmcv takes the slope outside the map, 0, and torchvision the one inside."""
+    moves = at_least_fp32(offsets).unflatten(1, (-1, *kernel, 2))  # [B, groups, kh, kw, 2, h, w]
+    starts = []
+    for axis, (stride, padding, dilation) in enumerate((geometry[::2], geometry[1::2])):
+        taps = torch.arange(kernel[axis], device=offsets.device)[:, None] * dilation - padding
+        starts.append(taps + torch.arange(offsets.shape[2 + axis], device=offsets.device) * stride)
+    rows = moves[..., 0, :, :] + starts[0][:, None, :, None]
+    columns = moves[..., 1, :, :] + starts[1][:, None]
+    return ((rows <= -1) | (columns <= -1)).unsqueeze(4).expand_as(moves).reshape(offsets.shape)
 
 
 def deform_conv_forward(*tensors: Tensor, **options: int) -> None:

@@ -1,4 +1,4 @@
-"""NMS and soft-NMS."""
+"""NMS, its groups, and soft-NMS."""
 
 import numpy as np
 import torch
@@ -19,6 +19,18 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Ten
     if offset:  # the far corner is then inside the box
         boxes = boxes + boxes.new_tensor([0, 0, offset, offset])
     return torchvision.ops.nms(boxes, scores.to(boxes.dtype), iou_threshold)
+
+
+def nms_match(detections: Tensor, iou_threshold: float) -> list[list[int]]:
+    """Boxes with scores [K, 5] to groups: a kept box, then those that it suppresses, best first."""
+    left, groups = detections[:, 4].argsort(descending=True, stable=True), []
+    while len(left):
+        boxes = at_least_fp32(detections[left, :4])
+        is_member = torchvision.ops.box_iou(boxes[:1], boxes)[0] >= iou_threshold
+        is_member[0] = True  # a box with no area overlaps not even itself
+        groups.append(left[is_member].tolist())
+        left = left[~is_member]
+    return groups
 
 
 def softnms(

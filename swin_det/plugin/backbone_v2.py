@@ -1,0 +1,55 @@
+"""Swin V2, under the arguments of `SwinBackbone`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from logging import WARNING
+from typing import Any
+
+from mmengine.logging import print_log
+
+from swin_det.errors import InputError
+from swin_det.models.spec import SwinSpec
+from swin_det.plugin.backbone import SwinBackbone, as_pair
+from swin_det.weights.layouts import SwinWeights
+
+from mmdet.registry import MODELS
+
+
+@MODELS.register_module()
+class SwinV2Backbone(SwinBackbone):
+    """`pretrained_window_sizes` has, for each stage, the window that its position bias was learnt
+    at; 0 stands for `window_size`. docs/backbone.md gives the values for published weights."""
+
+    def __init__(
+        self,
+        *,
+        window_size: int | Sequence[int] = 8,
+        pretrained_window_sizes: Sequence[int | Sequence[int]] | None = None,
+        pretrain_img_size: int | Sequence[int] = 256,
+        **options: Any,
+    ) -> None:
+        if not isinstance(pretrained_window_sizes, list | tuple | None):
+            raise InputError(
+                f"pretrained_window_sizes={pretrained_window_sizes!r}: give one for each stage."
+            )
+        self._given_windows = pretrained_window_sizes
+        super().__init__(window_size=window_size, pretrain_img_size=pretrain_img_size, **options)
+
+    def _adapted(self, spec: SwinSpec) -> SwinSpec:
+        sizes = self._given_windows or [0] * len(spec.depths)
+        windows = tuple(as_pair(size or spec.window_size) for size in sizes)
+        return replace(spec, version=2, pretrained_window_sizes=windows)
+
+    def start_from(self, found: SwinWeights, source: object) -> None:
+        super().start_from(found, source)
+        own = [window[0] for window in self.spec.pretrained_window_sizes]
+        recorded = list(found.pretrained_windows[: len(own)])
+        if recorded and recorded != own[: len(recorded)]:
+            message = (
+                f"{source} learnt its position bias at the windows {recorded}, and this model "
+                f"assumes {own}. To keep that bias, set pretrained_window_sizes={recorded}."
+            )
+            print_log(message, "current", WARNING)
+        elif not recorded:
+            message = f"{source} does not record its windows; pretrained_window_sizes is {own}."
+            print_log(message, "current")

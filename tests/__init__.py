@@ -1,0 +1,1 @@
+"""A package, since mmsegmentation installs one named `tests`, which would hide a plain folder."""
