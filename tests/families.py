@@ -8,10 +8,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
+from mmengine import Config
 
 from swin_det import Detector, train
 from swin_det.config.caps import set_max_detections
-from swin_det.config.loading import load_config, nested_dicts
+from swin_det.config.loading import nested_dicts
 from swin_det.data.shapes import write_shapes
 from swin_det.weights.zoo import mmdet_configs
 
@@ -55,6 +56,8 @@ def put_swin_under(model):
     key = "in_channels" if "in_channels" in taker else "in_channel"
     before = taker[key]
     stages = [3] if isinstance(before, int) else list(range(4))[-len(before) :]
+    if taker["type"] == "SSDNeck":  # it goes on to halve them four times
+        stages = [1, 2]
     if model.type == "CornerNet":  # its heads take the finest map
         stages, taker["num_feat_levels"] = [0], 1
     model["backbone"] = dict(NARROW, out_indices=tuple(stages))
@@ -62,7 +65,7 @@ def put_swin_under(model):
     is_coarsest_first = taker["type"] == "YOLOV3Neck"
     taker[key] = widths[0] if isinstance(before, int) else widths[:: -1 if is_coarsest_first else 1]
     if taker["type"] == "SSDNeck":  # it passes its first maps on as they are
-        taker["out_channels"] = model.bbox_head["in_channels"] = (*widths, *taker.out_channels[2:])
+        taker["out_channels"] = model.bbox_head["in_channels"] = [*widths, *taker.out_channels[2:]]
     for part in nested_dicts(model):
         part.update(dict.fromkeys(part.keys() & {"num_cp"}, 0))  # which needs fairscale
         if "checkpoint" in (part.get("init_cfg") or {}):
@@ -70,7 +73,8 @@ def put_swin_under(model):
 
 
 def narrowed(file, folder):
-    cfg = load_config(file)
+    cfg = Config.fromfile(file, import_custom_modules=False)  # those are other backbones
+    cfg.pop("custom_imports", None)
     cfg.load_from = None
     model = cfg.model.get("detector") or cfg.model
     put_swin_under(model)

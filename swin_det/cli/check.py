@@ -13,18 +13,19 @@ from swin_det.errors import printable
 
 
 def add_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("data", metavar="DIR|FILE.json")
+    parser.add_argument("data", metavar="DIR|FILE")
     flags.add_images(parser)
+    flags.add_skip_missing(parser)
     parser.add_argument("--draw", metavar="DIR", help="draw the labels over sample images")
     flags.add_json(parser)
 
 
-def run(draw: str | None, as_json: bool, **options: Any) -> None:
+def run(draw: str | None, as_json: bool, skip_missing: bool, **options: Any) -> None:
     from swin_det.data.source import DataSource
     from swin_det.data.summary import check
 
     files = []
-    for number, (labels, summary) in enumerate(check(DataSource(**options)), start=1):
+    for number, (labels, summary) in enumerate(check(DataSource(**options), skip_missing), start=1):
         if draw is not None:
             from swin_det.reporting.samples import draw_samples
 

@@ -27,6 +27,11 @@ def add_images(parser: ArgumentParser) -> None:
     parser.add_argument("--images", metavar="DIR", help="the image folder, if it is not found")
 
 
+def add_skip_missing(parser: ArgumentParser) -> None:
+    text = "leave out labelled images whose file is absent"
+    parser.add_argument("--skip-missing", action="store_true", help=text)
+
+
 def add_scorer(parser: ArgumentParser) -> None:
     parser.add_argument("--scorer", choices=SCORERS, help="hotcoco is faster, and needs its extra")
 
@@ -47,9 +52,10 @@ def add_image_size(parser: ArgumentParser, text: str) -> None:
 def add_run_flags(parser: ArgumentParser) -> None:
     """Those of `train` and `test`."""
     add = parser.add_argument
-    add("--data", metavar="DIR", help="a COCO-format folder; sets the classes too")
-    add("--val-file", metavar="FILE", help="the annotation file to score on")
+    add("--data", metavar="DIR", help="a folder of labelled images; sets the classes too")
+    add("--val-file", metavar="FILE", help="the labels to score on")
     add_images(parser)
+    add_skip_missing(parser)
     add_scorer(parser)
     add_max_detections(parser)
     add_device(parser)

@@ -15,7 +15,8 @@ def add_flags(parser: ArgumentParser) -> None:
     add("inputs", nargs="+", metavar="INPUT", help="images, folders or videos")
     add("--out", type=Path, required=True, metavar="DIR")
     add("--score", type=float, default=DEFAULT_SCORE, help="minimum score; default: %(default)s")
-    add("--tile", type=flags.count, metavar="SIZE", help="cut large images into tiles of this side")
+    text = "cut images into tiles of this side, or 0 for none; default: as in training"
+    add("--tile", type=int, metavar="SIZE", help=text)
     add("--batch-size", type=flags.count, metavar="N", help="default: 4 on a GPU, else 1")
     flags.add_device(parser)
     flags.add_max_detections(parser)

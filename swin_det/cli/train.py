@@ -13,8 +13,10 @@ def add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
     text = "start from this trained detector: a file, or a name from `swin-det models`"
     add("--from", dest="start_from", metavar="CHECKPOINT", help=text)
-    add("--train-file", metavar="FILE", help="the annotation file to train on")
+    add("--train-file", metavar="FILE", help="the labels to train on")
     add("--val-images", metavar="DIR", help="the validation images' folder, if not --images")
+    text = "train on crops of this side at the images' own scale, and validate in tiles"
+    add("--tile", type=flags.count, metavar="SIZE", help=text)
     add("--tensorboard", action="store_true", help="also log to TensorBoard")
     add("--epochs", type=flags.count, metavar="N", help="scales the learning rate schedule too")
     add("--accumulate", type=flags.count, metavar="N", help="accumulate gradients over N batches")

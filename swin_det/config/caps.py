@@ -8,6 +8,8 @@ from mmengine.config import Config
 
 from swin_det.config.loading import nested_dicts
 from swin_det.constants import COCO_MAX_DETECTIONS
+from swin_det.data.splits import Split
+from swin_det.data.tiles import crops_of
 from swin_det.errors import InputError
 
 _FINAL_CAPS = {"max_per_img", "max_per_image"}
@@ -58,9 +60,21 @@ def fit_caps(cfg: Config, most_objects: int) -> int | None:
     cap = cap_of(cfg.model) or 0
     if most_objects <= min(cap or COCO_MAX_DETECTIONS, COCO_MAX_DETECTIONS):
         return None
-    # With room for false positives, and for images that are more crowded still
-    set_max_detections(cfg, count := max(ceil(1.5 * most_objects / 100) * 100, cap))
+    set_max_detections(cfg, count := max(cap_for(most_objects), cap))
     return count
+
+
+def cap_for(most_objects: int) -> int:
+    """With room for false positives, and for images that are more crowded still."""
+    return max(ceil(1.5 * most_objects / 100) * 100, COCO_MAX_DETECTIONS)
+
+
+def most_objects_in(splits: Iterable[Split], tile: int | None = None) -> int:
+    """In one image, or in and around one tile."""
+    if tile is None:
+        return max((split.annotations.most_objects for split in splits), default=0)
+    crops = (crop for split in splits for crop in crops_of(split.annotations, tile))
+    return max((len(crop.objects) for crop in crops), default=0)
 
 
 def describe_cap(model: Any, most_objects: int) -> str | None:

@@ -10,6 +10,8 @@ from mmengine.config import Config
 
 from swin_det.config.loading import nested_dicts
 from swin_det.data.annotations import Annotations
+from swin_det.data.formats.folders import on_disk
+from swin_det.data.image_records import STRICT, Leniency
 from swin_det.data.splits import Location, Phase, RunData, Split, read_data
 from swin_det.errors import InputError
 from swin_det.plugin.dataset import with_our_loader
@@ -55,7 +57,9 @@ def set_scoring(cfg: Config, **options: Any) -> None:
             metric.update({key: value for key, value in options.items() if value is not None})
 
 
-def settle_data(cfg: Config, phases: Sequence[Phase], from_flags: RunData) -> RunData:
+def settle_data(
+    cfg: Config, phases: Sequence[Phase], from_flags: RunData, leniency: Leniency = STRICT
+) -> RunData:
     """The run's data: that of the flags, unless the config or --cfg-options names other files.
     From here on, our data set and our metric stand in for mmdet's on it."""
     locations: dict[Phase, list[Location]] = {phase: [] for phase in phases}
@@ -64,7 +68,7 @@ def settle_data(cfg: Config, phases: Sequence[Phase], from_flags: RunData) -> Ru
             if (location := _location_of(dataset)) is None:
                 continue
             file, image_folder, *_ = location
-            if not (file.exists() and image_folder.is_dir()):
+            if not (on_disk(file)[0].exists() and image_folder.is_dir()):
                 raise InputError(
                     f"No {phase} data: the config expects the annotations {file} and the images in "
                     f"{image_folder}/. Put them there, give another folder with --data DIR, or try "
@@ -80,7 +84,7 @@ def settle_data(cfg: Config, phases: Sequence[Phase], from_flags: RunData) -> Ru
     for hook in nested_dicts(cfg.get("custom_hooks")) if locations.get("train") else ():
         if "switch_pipeline" in hook:
             hook["switch_pipeline"] = with_our_loader(hook["switch_pipeline"])
-    return read_data(locations, from_flags)
+    return read_data(locations, from_flags, leniency)
 
 
 def _score_apart(cfg: Config, phase: Phase, locations: list[Location]) -> None:

@@ -18,9 +18,7 @@ _LONG_SIDES = {"max_size", "random_size_range"}
 
 def set_image_size(cfg: Config, size: tuple[int, int]) -> None:
     """Test within `size`, and scale every training size, crop and canvas in proportion."""
-    steps = nested_dicts(cfg.get("test_dataloader") or cfg.get("val_dataloader"))
-    before = next((step["scale"] for step in steps if _is_size(step.get("scale"))), None)
-    if before is None:
+    if (before := test_scale(cfg)) is None:
         raise InputError("--image-size needs a config whose test pipeline resizes to a scale.")
     _refuse_fixed_anchors(cfg.model)
     stride = _stride_of_canvas(cfg.model, before)
@@ -29,6 +27,11 @@ def set_image_size(cfg: Config, size: tuple[int, int]) -> None:
     for step in {id(step): step for step in _steps(cfg)}.values():
         scaling.apply(step)
     cfg.image_size = (long_side, short_side)  # for `test`, through the checkpoint
+
+
+def test_scale(cfg: Config) -> tuple[int, int] | None:
+    steps = nested_dicts(cfg.get("test_dataloader") or cfg.get("val_dataloader"))
+    return next((step["scale"] for step in steps if _is_size(step.get("scale"))), None)
 
 
 def _steps(cfg: Config) -> Iterator[dict[str, Any]]:
@@ -46,14 +49,14 @@ def _refuse_fixed_anchors(model: Any) -> None:
             )
 
 
-def _stride_of_canvas(model: Any, test_scale: tuple[int, int]) -> int:
+def _stride_of_canvas(model: Any, scale: tuple[int, int]) -> int:
     """What the sides must stay multiples of. An FPN takes maps of any size. Other necks double
     theirs, and rely on a square canvas that their coarsest stride divides."""
     neck = next(nested_dicts(model.get("neck")), None)
     listed = (node.get("strides") for node in nested_dicts(model))
     strides = [n for each in listed if isinstance(each, list | tuple) for n in each]
     stride = max([_BACKBONE_STRIDE, *(n for n in strides if isinstance(n, int))])
-    has_canvas = test_scale[0] == test_scale[1] and test_scale[0] % stride == 0
+    has_canvas = scale[0] == scale[1] and scale[0] % stride == 0
     return stride if has_canvas and neck and type_name(neck) != "FPN" else 1
 
 

@@ -45,7 +45,9 @@ def build_model(model: dict[str, Any], scope: str | None = None) -> Any:
 def build_for_inference(cfg: Config, source: object) -> Any:
     """In evaluation mode, for one process. `source` names the config in messages."""
     with config_errors(f"Cannot build the model of {source}"):
-        return revert_sync_batchnorm(build_model(cfg.model, cfg.get("default_scope"))).eval()
+        model = revert_sync_batchnorm(build_model(cfg.model, cfg.get("default_scope")))
+    model.eval()  # a distilling detector's returns nothing
+    return model
 
 
 def weights_outline(model: dict[str, Any], class_count: int) -> dict[str, torch.Tensor]:

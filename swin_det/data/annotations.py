@@ -5,14 +5,25 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import count, cycle
 from pathlib import Path
 
-from swin_det.data.formats import format_of
-from swin_det.data.image_records import attach_files, read_image_records
+from swin_det.data.formats import coco, format_of
+from swin_det.data.formats.folders import on_disk
+from swin_det.data.image_records import STRICT, Leniency, attach_files, read_image_records
 from swin_det.data.instance_records import read_instances
 from swin_det.data.problems import Problem, Problems, refuse_errors
-from swin_det.data.values import Id, Position, Record, Records, as_id, as_name, id_order, too_large
+from swin_det.data.values import (
+    ById,
+    Id,
+    Position,
+    Record,
+    Records,
+    as_id,
+    as_name,
+    id_order,
+    too_large,
+)
 
 _BACKGROUND = "background"
 
@@ -27,6 +38,7 @@ class Annotations:
     categories: dict[Id, str]  # one id for each class
     all_categories: dict[Id, str]  # also those that repeat a name or only group others
     problems: list[Problem]
+    notes: Sequence[str] = ()
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -71,13 +83,19 @@ def read_annotations(path: Path, image_folder: Path | None = None) -> Annotation
     return annotations
 
 
-def inspect_annotations(path: Path, image_folder: Path | None = None) -> Annotations:
+def inspect_annotations(
+    path: Path, image_folder: Path | None = None, leniency: Leniency = STRICT
+) -> Annotations:
     """Like `read_annotations`, but lists errors in place of raising them."""
+    kind, problems = format_of(path), Problems(path)
+    if kind is not coco:  # the others need their images to know which there are, and how large
+        image_folder = image_folder or kind.image_folder(path)
     try:
         with _without_collection():
-            return check_records(format_of(path).read(path), path, image_folder)
+            records = kind.read(path, image_folder, problems)
+            return check_records(records, path, image_folder, leniency, problems)
     except MemoryError as error:
-        raise too_large(path) from error
+        raise too_large(on_disk(path)[0]) from error
 
 
 @contextmanager
@@ -92,15 +110,39 @@ def _without_collection() -> Iterator[None]:
             gc.enable()
 
 
-def check_records(records: Records, path: Path, image_folder: Path | None = None) -> Annotations:
-    problems = Problems(path)
-    images = read_image_records(records.images, problems)
+def check_records(
+    records: Records,
+    path: Path,
+    image_folder: Path | None = None,
+    leniency: Leniency = STRICT,
+    problems: Problems | None = None,
+) -> Annotations:
+    problems = problems or Problems(path)
+    images, annotations = read_image_records(records.images, problems), records.annotations
     if image_folder is not None:
-        attach_files(list(images.values()), image_folder, path, problems)
+        absent = attach_files(list(images.values()), image_folder, path, problems, leniency)
+        if skipped := dict.fromkeys(absent, True):
+            images = {key: image for key, image in images.items() if key not in skipped}
+            is_skipped = ById(dict.fromkeys(images, False) | skipped)
+            annotations = [item for item in annotations if not is_skipped.get(item.get("image_id"))]
+    if records.in_shares:
+        annotations = list(_in_pixels(annotations, images))
     names = _read_categories(records.categories, problems)
-    instances = read_instances(records.annotations, images, names, problems)
+    instances = read_instances(annotations, images, names, problems)
     classes = _settle_classes(records.categories, names, instances, problems)
-    return Annotations(path, list(images.values()), instances, classes, names, problems.found())
+    found = problems.found(), problems.notes
+    return Annotations(path, list(images.values()), instances, classes, names, *found)
+
+
+def _in_pixels(annotations: list[Record], images: dict[Id, Record]) -> Iterator[Record]:
+    for item in annotations:
+        image = images[item["image_id"]]
+        if not image["width"]:  # it cannot be read, which is reported
+            continue
+        for numbers in item.get("segmentation") or [item["bbox"]]:
+            pairs = zip(numbers, cycle((image["width"], image["height"])))
+            numbers[:] = [round(share * side, 4) for share, side in pairs]
+        yield item
 
 
 def _read_categories(records: list[Record], problems: Problems) -> dict[Id, str]:

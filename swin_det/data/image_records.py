@@ -1,6 +1,7 @@
 """The `images` of a COCO file, checked against the images' headers."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 from swin_det.data.image_paths import ImageFinder, role_of
 from swin_det.data.images import Header, ImageError, read_header
@@ -9,6 +10,14 @@ from swin_det.data.values import Id, Position, Record, as_id, as_number, as_whol
 
 _NAME_FIELDS = ("file_name", "filename", "path", "coco_url")
 _MAX_STATED_PIXELS = 2**32 - 1  # RLE counts in 32 bits
+
+
+class Leniency(NamedTuple):
+    skip_missing: bool = False
+    extra_bands: bool = False  # for a model that takes a file's channels as they are
+
+
+STRICT = Leniency()
 
 
 def read_image_records(records: list[Record], problems: Problems) -> dict[Id, Record]:
@@ -39,20 +48,27 @@ def read_image_records(records: list[Record], problems: Problems) -> dict[Id, Re
     return images
 
 
-def attach_files(images: list[Record], root: Path, file: Path, problems: Problems) -> None:
-    """Add each image's `path`, any side that it lacks, and `as_stored` where its labels were
-    drawn without its EXIF rotation."""
+def attach_files(
+    images: list[Record], root: Path, file: Path, problems: Problems, leniency: Leniency
+) -> list[Id]:
+    """Add each image's `path`, any side that it lacks, `is_deep` if it has over 8 bits, and
+    `as_stored` where its labels were drawn without its EXIF rotation. Returns those to skip."""
     finder = ImageFinder(root, role_of(file.name) or role_of(file.parent.name))
     name_of_path: dict[Path, str] = {}
     rotated: list[tuple[Record, Header]] = []
+    skipped = []
     for image in images:
         label = f"{image['file_name']!r} (image {image['id']!r})"
         if image["file_name"] is None:
             problems.error("images with no file_name", f"image {image['id']!r}", "Name each image.")
             continue
         paths = finder.find(image["file_name"])
+        if not paths and leniency.skip_missing:
+            skipped.append(image["id"])
+            problems.warn(f"images that are not in {root}", label, "They are left out.")
+            continue
         if not paths:
-            remedy = "Put them there, name their folder with --images, or remove their records."
+            remedy = "Put them there, name their folder with --images, or give --skip-missing."
             problems.error(f"images that are not in {root}", label, remedy)
             continue
         if len(paths) > 1:
@@ -65,7 +81,7 @@ def attach_files(images: list[Record], root: Path, file: Path, problems: Problem
             item = f"{label} and {other!r}"
             problems.error("different names that lead to one image", item, remedy)
         try:
-            header = read_header(paths[0])
+            header = read_header(paths[0], leniency.extra_bands)
         except ImageError as error:
             remedy = "Replace them, or remove their records."
             problems.error("images that cannot be used", f"{label}: {error.reason}", remedy)
@@ -78,11 +94,16 @@ def attach_files(images: list[Record], root: Path, file: Path, problems: Problem
             image["width"] = image["height"] = None  # or each of its labels would echo this
             continue
         image["path"] = str(paths[0])
+        if header.is_deep:
+            image["is_deep"] = True
         if header.is_rotated:
             rotated.append((image, header))
         else:
             image["width"], image["height"] = header.stored
+    if skipped and len(skipped) == len(images):
+        problems.error("data with no image left", f"none is in {root}", "Give --images.")
     _settle_rotations(rotated, problems)
+    return skipped
 
 
 def _fits(image: Record, size: tuple[int, int]) -> bool:

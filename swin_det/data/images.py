@@ -2,30 +2,30 @@
 
 import struct
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from math import ceil
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, BinaryIO, NamedTuple, cast
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from swin_det.errors import InputError
+from swin_det.data import tiff
+from swin_det.data.depth import ValueRange, range_of, to_bytes
+from swin_det.data.tiff import Tiff
+from swin_det.data.values import Record
+from swin_det.errors import InputError, import_extra
 
 MAX_PIXELS = 500_000_000
 _QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap the sides
-_TO_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
+# The steps down and across that then make the image upright
+_TO_UPRIGHT = {2: (1, -1), 3: (-1, -1), 4: (-1, 1), 5: (1, 1), 6: (1, -1), 7: (-1, -1), 8: (-1, 1)}
+_HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1")
+_RANGE_SAMPLES = 64
 _LIMIT_LOCK = threading.Lock()
 # Pillow knows more, but would hand an EPS file to Ghostscript.
-_FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP", "GIF", "PPM", "JPEG2000", "AVIF")
+_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "GIF", "PPM", "JPEG2000", "AVIF", "HEIF")
 
 
 class ImageError(InputError):
@@ -38,60 +38,134 @@ class Header(NamedTuple):
     stored: tuple[int, int]  # width and height
     upright: tuple[int, int]  # after the EXIF rotation
     is_rotated: bool
+    is_deep: bool  # over 8 bits
 
 
-def read_header(path: Path) -> Header:
-    with _opened(path) as image:
+def read_header(path: Path, extra_bands: bool = False) -> Header:
+    with _opened(path, extra_bands) as image:
         orientation = _orientation(image)
-        upright = (image.height, image.width) if orientation in _QUARTER_TURNS else image.size
-        return Header(image.size, upright, orientation in _TO_UPRIGHT)
+        upright = image.size[::-1] if orientation in _QUARTER_TURNS else image.size
+        return Header(image.size, upright, orientation in _TO_UPRIGHT, _is_deep(image))
 
 
-def read_image(path: Path, as_stored: bool = False) -> np.ndarray:
-    """[H, W, 3] RGB bytes, turned upright unless `as_stored`."""
+def read_image(
+    path: Path, as_stored: bool = False, value_range: ValueRange | None = None
+) -> np.ndarray:
+    """[H, W, 3] RGB bytes, turned upright unless `as_stored`. `value_range` is for deep images."""
     with _opened(path) as image:
-        return to_rgb(image, as_stored)
+        return to_rgb(image, as_stored, value_range)
 
 
-def to_rgb(image: Image.Image, as_stored: bool = False) -> np.ndarray:
-    _refuse_unusable(image)
+def read_for_display(record: Record) -> np.ndarray:
+    """A checked image of a data set. With no range from training, a deep one has its own."""
+    with _opened(Path(record["path"]), extra_bands=True) as image:
+        pixels = _pixels(image, record.get("as_stored", False))[..., :3]
+    own = range_of([pixels]) if pixels.dtype != np.uint8 else None
+    return three_channels(to_bytes(pixels, record.get("value_range") or own))
+
+
+def find_range(records: Sequence[Record]) -> ValueRange | None:
+    """From an even sample of a data set's deep images, if it has any."""
+
+    def pixels(record: Record) -> np.ndarray:
+        with _opened(Path(record["path"]), extra_bands=True) as image:
+            return _pixels(image, as_stored=True)
+
+    deep = sorted((each for each in records if each.get("is_deep")), key=lambda r: r["file_name"])
+    return range_of(map(pixels, deep[:: ceil(len(deep) / _RANGE_SAMPLES)])) if deep else None
+
+
+def read_values(path: Path) -> np.ndarray:
+    """[H, W, channels] as stored, without alpha. A palette is not applied."""
+    with _opened(path) as image:
+        if isinstance(image, Tiff):
+            return image.values()
+        return np.atleast_3d(np.asarray(image)) if image.mode == "P" else _decoded(image)
+
+
+def to_rgb(
+    image: Image.Image | Tiff, as_stored: bool = False, value_range: ValueRange | None = None
+) -> np.ndarray:
+    _refuse_large(image)
+    return three_channels(to_bytes(_pixels(image, as_stored), value_range))
+
+
+def three_channels(pixels: np.ndarray) -> np.ndarray:
+    """Grey is repeated, two channels become red and green, and a fourth is dropped."""
+    if pixels.shape[2] == 2:
+        return np.dstack([pixels, np.zeros_like(pixels[..., 0])])
+    return np.ascontiguousarray(pixels.repeat(3, 2) if pixels.shape[2] == 1 else pixels[..., :3])
+
+
+def _pixels(image: Image.Image | Tiff, as_stored: bool) -> np.ndarray:
+    """[H, W, channels] at their own depth."""
     # Not ImageOps.exif_transpose, which rewrites the EXIF data and fails on a mistyped tag.
-    if not as_stored and (orientation := _orientation(image)) in _TO_UPRIGHT:
-        image = image.transpose(_TO_UPRIGHT[orientation])
-    if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip at 255
-        values = np.asarray(image)
-        if values.min() < 0 or values.max() >= 2**16:
-            raise ValueError("its values do not fit in 16 bits")
-        image = Image.fromarray((values >> 8).astype(np.uint8))
-    elif image.mode == "P":  # Pillow warns of transparency on the direct way
-        image = image.convert("RGBA")
-    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+    orientation = 1 if as_stored else _orientation(image)
+    pixels = image.pixels() if isinstance(image, Tiff) else _decoded(image)
+    down, across = _TO_UPRIGHT.get(orientation, (1, 1))
+    return (pixels.swapaxes(0, 1) if orientation in _QUARTER_TURNS else pixels)[::down, ::across]
 
 
-def _orientation(image: Image.Image) -> int:
+def _decoded(image: Image.Image) -> np.ndarray:
+    if image.mode.startswith(("I", "F")) or (image.mode in ("L", "RGB") and not _is_deep(image)):
+        return np.atleast_3d(np.asarray(image))
+    if _is_deep(image):  # Pillow would keep only the high byte of a colour PNG
+        from imagecodecs import PngError, png_decode
+
+        (file := cast(Any, image).fp).seek(0)
+        try:
+            pixels = png_decode(file.read())
+        except PngError as error:
+            raise ValueError(f"it is a damaged PNG ({error})") from error
+        return pixels[..., : 1 if pixels.shape[2] == 2 else 3]
+    # Pillow warns of a palette's transparency on the direct way.
+    return np.asarray((image.convert("RGBA") if image.mode == "P" else image).convert("RGB"))
+
+
+def _is_deep(image: Image.Image | Tiff) -> bool:
+    if isinstance(image, Tiff):
+        return image.is_deep
+    is_deep_png = image.format == "PNG" and any(";16" in str(t.args) for t in cast(Any, image).tile)
+    return is_deep_png or image.mode.startswith(("I", "F"))
+
+
+def _orientation(image: Image.Image | Tiff) -> int:
+    if isinstance(image, Tiff):
+        return image.orientation
     # Without EXIF in its header, Pillow would decode a whole PNG to look further.
     return image.getexif().get(ExifTags.Base.Orientation, 1) if "exif" in image.info else 1
 
 
-def _refuse_unusable(image: Image.Image) -> None:
-    if image.width * image.height > MAX_PIXELS:
-        limit = f"the limit of {MAX_PIXELS // 10**6} megapixels"
-        raise ValueError(f"{image.width}x{image.height} is over {limit}")
-    if image.mode == "F":
-        raise ValueError("its pixels are floats, with no known range")
+def _refuse_large(image: Image.Image | Tiff) -> None:
+    width, height = image.size
+    if width * height > MAX_PIXELS:
+        raise ValueError(f"{width}x{height} is over the limit of {MAX_PIXELS // 10**6} megapixels")
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def _in_pillow(file: BinaryIO, start: bytes) -> Iterator[Image.Image]:
+    if start[4:] in _HEIC_BRANDS:
+        import_extra("pillow_heif", "heic").register_heif_opener()
     Image.init()
-    formats = [name for name in _FORMATS if name in Image.OPEN]
+    with ExitStack() as lifted:
+        usual = lifted.enter_context(_without_pillows_limit())
+        with Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN]) as image:
+            if usual is None or image.width * image.height <= usual:
+                lifted.close()  # so that other threads decode meanwhile
+            yield image
+
+
+@contextmanager
+def _opened(path: Path, extra_bands: bool = False) -> Iterator[Image.Image | Tiff]:
+    image: Image.Image | Tiff
     try:
-        with ExitStack() as lifted:
-            usual = lifted.enter_context(_without_pillows_limit())
-            with Image.open(path, formats=formats) as image:
-                _refuse_unusable(image)
-                if usual is None or image.width * image.height <= usual:
-                    lifted.close()  # so that other threads decode meanwhile
+        with path.open("rb") as file:
+            start = file.peek(12)[:12]
+            is_tiff = start.startswith(tiff.SIGNATURES)
+            with tiff.opened(file) if is_tiff else _in_pillow(file, start) as image:
+                _refuse_large(image)
+                if isinstance(image, Tiff) and image.bands > 3 and not extra_bands:
+                    raise ValueError(f"it has {image.bands} bands; save the three to use")
                 yield image
     except (OSError, ValueError, SyntaxError, EOFError, struct.error) as error:
         reason = getattr(error, "strerror", None) or str(error)

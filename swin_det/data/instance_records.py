@@ -1,6 +1,7 @@
 """The `annotations` of a COCO file, normalised, with missing fields derived."""
 
 from collections.abc import Sequence
+from math import cos, radians, sin
 
 from pycocotools import mask as rle
 
@@ -18,7 +19,7 @@ def read_instances(
     """The usable records, changed in place. `segmentation` is None where there is no mask."""
     image_of, category_of = ById(images), ById({key: key for key in categories})
     sole_category = next(iter(categories)) if len(categories) == 1 else None
-    instances, stated_boxes = [], []
+    instances, stated_boxes, brushed = [], [], 0
     for position, record in enumerate(records, start=1):
         if record.get("id") is None:
             record["id"] = Position(position)
@@ -36,7 +37,18 @@ def read_instances(
         if read_shape(record, image, problems, "annotations") and image and category is not None:
             record["image_id"], record["category_id"] = image["id"], category
             record["iscrowd"], record["ignore"] = crowd or ignore or 0, 0
+            if type(record.get("attributes")) is dict:
+                brushed += _read_as_cvat(record, bool(crowd) and not ignore)
             instances.append(record)
+    if brushed:
+        problems.note(
+            f"{brushed} of CVAT's brush masks are marked iscrowd, and are read as objects."
+        )
+    if 2 * (crowds := sum(record["iscrowd"] for record in instances)) > len(instances):
+        remedy = "Crowds are neither trained on nor scored; set iscrowd to 0 on single objects."
+        problems.warn(
+            "data whose objects are mostly crowds", f"{crowds} of {len(instances)}", remedy
+        )
     instances = drop_broken_rle(instances, problems, "annotations")
 
     kept, crossing = [], 0
@@ -65,6 +77,21 @@ def read_instances(
                 remedy = "Their boxes count; Mask R-CNN's mask loss and mask AP leave them out."
                 problems.warn("annotations with no mask", _label(record), remedy)
     return kept
+
+
+def _read_as_cvat(record: Record, is_crowd: bool) -> bool:
+    """CVAT gives a turned box as it was before the turn, and marks every brush mask as a crowd.
+    Returns whether this is such a mask."""
+    attributes, box = record["attributes"], record["bbox"]
+    if box and not record["segmentation"] and (degrees := as_number(attributes.get("rotation"))):
+        along, across = abs(cos(radians(degrees))), abs(sin(radians(degrees)))
+        width, height = box[2] * along + box[3] * across, box[2] * across + box[3] * along
+        turned = (box[0] + (box[2] - width) / 2, box[1] + (box[3] - height) / 2, width, height)
+        record["bbox"] = [round(number, 6) for number in turned]
+    is_brushed = is_crowd and type(record["segmentation"]) is dict and "occluded" in attributes
+    if is_brushed := is_brushed and not as_flag(attributes.get("is_crowd")):
+        record["iscrowd"] = 0
+    return is_brushed
 
 
 def read_shape(record: Record, image: Record | None, problems: Problems, what: str) -> bool:

@@ -92,18 +92,7 @@ def cover_their_images(masks: Sequence[Record]) -> list[bool]:
 
 
 def _run_totals(texts: Sequence[str]) -> list[int]:
-    """A character holds five bits of a signed number, lowest first, and a sixth for "more". From
-    the fourth on, a number is the change from the run two before."""
-    codes = np.frombuffer("".join(texts).encode(), np.uint8) - np.uint8(48)  # [characters]
-    ends = np.flatnonzero(codes < 32)  # [numbers]
-    numbers = (codes[ends] ^ 16).astype(np.int64) - 16
-    lengths = np.diff(ends, prepend=-1)
-    longer, back = np.flatnonzero(lengths > 1), 1
-    while longer.size:
-        numbers[longer] = numbers[longer] * 32 + (codes[ends[longer] - back] & 31)
-        back += 1
-        longer = longer[lengths[longer] > back]
-
+    numbers, ends = _numbers("".join(texts))
     stops = np.searchsorted(ends, np.cumsum([len(text) for text in texts]))  # [texts]
     sizes = np.diff(stops, prepend=0)
     runs_it_enters = (np.repeat(stops, sizes) - np.arange(len(numbers)) + 1) >> 1
@@ -138,3 +127,27 @@ def outline_of(box: Sequence[float]) -> list[list[float]]:
     """The polygon of an [x, y, width, height] box."""
     x, y, width, height = box
     return [[x, y, x + width, y, x + width, y + height, x, y + height]]
+
+
+def _numbers(text: str) -> tuple[np.ndarray, np.ndarray]:
+    """A character holds five bits of a signed number, lowest first, and a sixth for "more". From
+    the fourth on, a number is the change from the run two before. Also gives where each ends."""
+    codes = np.frombuffer(text.encode(), np.uint8) - np.uint8(48)  # [characters]
+    ends = np.flatnonzero(codes < 32)  # [numbers]
+    numbers = (codes[ends] ^ 16).astype(np.int64) - 16
+    lengths = np.diff(ends, prepend=-1)
+    longer, back = np.flatnonzero(lengths > 1), 1
+    while longer.size:
+        numbers[longer] = numbers[longer] * 32 + (codes[ends[longer] - back] & 31)
+        back += 1
+        longer = longer[lengths[longer] > back]
+
+    return numbers, ends
+
+
+def runs_of(mask: Record) -> np.ndarray:
+    """Of a compressed RLE: the lengths, down the columns, starting with an empty one."""
+    counts = mask["counts"]
+    runs = _numbers(counts if isinstance(counts, str) else counts.decode())[0]
+    runs[1::2], runs[2::2] = runs[1::2].cumsum(), runs[2::2].cumsum()
+    return runs

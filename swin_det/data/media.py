@@ -8,7 +8,23 @@ from typing import NamedTuple
 from swin_det.data.image_paths import walk_files
 from swin_det.errors import InputError
 
-_IMAGES = ".jpg .jpeg .jfif .png .tif .tiff .bmp .webp .gif .ppm .pgm .jp2 .avif .heic".split()  # noqa: SIM905
+IMAGE_SUFFIXES = (
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".tif",
+    ".tiff",
+    ".bmp",
+    ".webp",
+    ".gif",
+    ".ppm",
+    ".pgm",
+    ".jp2",
+    ".avif",
+    ".heic",
+    ".heif",
+)
 _VIDEOS = ".mp4 .m4v .mov .avi .mkv .webm .mpg .mpeg .wmv".split()  # noqa: SIM905
 _KEPT_SUFFIXES = (".jpg", ".jpeg", ".png", ".mp4")
 
@@ -41,7 +57,7 @@ def find_media(inputs: Sequence[str | Path], out: Path) -> list[Media]:
             for folder, names in walk_files(path)
             if not (holds_out and Path(folder).resolve().is_relative_to(out.resolve()))
             for name in names
-            if Path(name).suffix.lower() in _IMAGES + _VIDEOS
+            if Path(name).suffix.lower() in (*IMAGE_SUFFIXES, *_VIDEOS)
         ]
         if path.is_dir() and not found:
             raise InputError(f"{path} has no images or videos, such as .jpg, .png or .mp4 files.")

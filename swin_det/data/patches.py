@@ -6,6 +6,8 @@ import numpy as np
 from PIL import Image
 from pycocotools import mask as rle
 
+from swin_det.data.masks import Mask, runs_of, to_rle
+
 
 class Patch(NamedTuple):
     """The part of a mask that is not empty, so that a large image's masks stay small."""
@@ -21,6 +23,23 @@ class Patch(NamedTuple):
             return cls(np.zeros((0, 0), bool), 0, 0)
         pixels = mask[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1].astype(bool)
         return cls(pixels, left + int(columns[0]), top + int(rows[0]))
+
+    @classmethod
+    def decode(cls, mask: Mask, height: int, width: int) -> "Patch":
+        """Only the columns that the mask touches are drawn."""
+        edges = runs_of(to_rle(mask, height, width)).cumsum()
+        edges = edges[: len(edges) // 2 * 2]  # where each run of the object starts and ends
+        if not edges.size:
+            return cls.of(np.zeros((0, 0), bool))
+        left, right = int(edges[0] // height), -int(-edges[-1] // height)
+        runs = np.diff(edges, prepend=left * height, append=right * height)
+        columns = np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(-1, height)
+        return cls.of(columns.T, left)
+
+    def cut_to(self, left: int, top: int, right: int, bottom: int) -> "Patch":
+        """The part in a region, counted from that region's corner."""
+        x, y, far_x, far_y = np.clip(self.box, (left, top) * 2, (right, bottom) * 2).tolist()
+        return Patch.of(self.within(x, y, far_x, far_y), x - left, y - top)
 
     @property
     def box(self) -> tuple[int, int, int, int]:

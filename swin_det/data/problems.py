@@ -24,6 +24,11 @@ class Problems:
     def __init__(self, file: Path) -> None:
         self._file = str(file)
         self._by_kind: dict[str, Problem] = {}
+        self.notes: list[str] = []
+
+    def note(self, text: str) -> None:
+        """For what is worth knowing, and needs no remedy."""
+        self.notes.append(printable(text))
 
     def error(self, kind: str, item: str, remedy: str) -> None:
         self._add(Problem("error", self._file, kind, remedy), item)

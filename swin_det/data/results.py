@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from swin_det.data.annotations import Annotations, check_records
-from swin_det.data.formats import coco
+from swin_det.data.annotations import Annotations, check_records, inspect_annotations
+from swin_det.data.formats import coco, format_of
 from swin_det.data.image_paths import NameIndex
 from swin_det.data.instance_records import drop_broken_rle, read_shape
 from swin_det.data.problems import Problem, Problems, refuse_errors
@@ -21,7 +21,8 @@ class Results(NamedTuple):
 
 def read_results(path: Path, truth: Annotations) -> Results:
     """A record's `file_name` and `category_name`, if it has them, take precedence over its ids."""
-    records = read_json(path)
+    is_json = format_of(path) is coco
+    records = read_json(path) if is_json else _as_detections(inspect_annotations(path))
     if isinstance(records, dict) and "images" in records:
         records = _as_detections(check_records(coco.records_of(records, path), path))
     if not is_records(records):

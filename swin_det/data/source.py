@@ -1,9 +1,11 @@
-"""Find the annotation files and the images in a data folder, however a tool laid it out."""
+"""Find the labels and the images in a data folder, however a tool laid it out."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
-from swin_det.data.formats import find_label_files
+from swin_det.data.formats import Found, coco, find_labels, format_of, nothing_found
+from swin_det.data.formats.folders import on_disk, role_of_folder
 from swin_det.data.image_paths import role_of
 from swin_det.data.splits import Location
 from swin_det.errors import InputError, some_of
@@ -47,21 +49,19 @@ class DataSource:
         return self.for_training()[0]._replace(part=None), True
 
     def annotation_files(self) -> list[Path]:
+        return self.found.labels
+
+    @cached_property
+    def found(self) -> Found:
         if self.data is None:
-            return []
-        folder = Path(self.data).expanduser().absolute()
-        if folder.is_file():
-            return [folder]
-        if not folder.is_dir():
-            raise InputError(f"The data folder {folder} does not exist. Check --data.")
-        files = find_label_files(folder)
-        if not (files or self.train_file or self.val_file):
-            raise InputError(
-                f"{folder} has no COCO annotation file, such as annotations/instances_train.json, "
-                "train/_annotations.coco.json or result.json. Export the labels as COCO JSON, or "
-                "name the file with --train-file."
-            )
-        return files
+            return Found([], [])
+        data = Path(self.data).expanduser().absolute()
+        if not on_disk(data)[0].exists():
+            raise InputError(f"The data folder {data} does not exist. Check --data.")
+        found = find_labels(data, bool(self.images))
+        if not (found.labels or self.train_file or self.val_file):
+            raise nothing_found(on_disk(data)[0])
+        return found
 
     def location(self, file: Path, images: str | Path | None = None) -> Location:
         if given := images or self.images:
@@ -69,14 +69,12 @@ class DataSource:
             if not folder.is_dir():
                 raise InputError(f"The image folder {folder} does not exist. Check --images.")
             return Location(file, folder)
-        base = _base_of(file)
-        usual = base / "images" if (base / "images").is_dir() else base
-        return Location(file, _own_folder(file) or usual)
+        return Location(file, format_of(file).image_folder(file))
 
     def keep_out(self, work_dir: Path) -> None:
         """For the default work folder, which lies under the current one."""
         for folder in filter(None, (self.data, self.images, self.val_images)):
-            if work_dir.resolve().is_relative_to(Path(folder).expanduser().resolve()):
+            if work_dir.resolve().is_relative_to(on_disk(Path(folder).expanduser())[0].resolve()):
                 raise InputError(
                     f"The work folder {work_dir.absolute()} would be inside the data folder, which "
                     "swin-det does not write to. Run from another folder, or give --work-dir DIR."
@@ -86,15 +84,21 @@ class DataSource:
         self, role: str, given: str | Path | None, files: list[Path], optional: bool
     ) -> Path | None:
         if given is not None:
-            places = [Path(given).expanduser(), Path(self.data or "").expanduser() / given]
-            if found := next((place.absolute() for place in places if place.is_file()), None):
-                return found
-            raise InputError(f"There is no file {given}. Check --{role}-file.")
+            folder = on_disk(Path(self.data or "").expanduser())[0]
+            places = [Path(given).expanduser().absolute(), (folder / given).absolute()]
+            place = next((place for place in places if on_disk(place)[0].exists()), None)
+            if place is None:
+                raise InputError(f"There is no file {given}. Check --{role}-file.")
+            files, optional = find_labels(place, bool(self.images)).labels, False
+            if not files:
+                raise nothing_found(on_disk(place)[0])
         fitting = [file for file in files if role_of_file(file) == role]
         if not fitting and optional:
             return None
         fitting = fitting or [file for file in files if role_of_file(file) is None] or files
-        with_images = [file for file in fitting if _own_folder(file)]
+        with_images = [
+            file for file in fitting if format_of(file) is coco and coco.own_folder(file)
+        ]
         if len(fitting) == 1:
             return fitting[0]
         if len(with_images) == 1 and role_of_file(with_images[0]) == role:
@@ -107,24 +111,9 @@ class DataSource:
         )
 
 
-def role_of_file(file: Path) -> str | None:
-    # A folder counts only by its whole name: "my_test_project" is no test split.
-    folder = _base_of(file).name
-    is_one_word = folder.rstrip("0123456789").isalpha()
-    return role_of(file.stem) or (role_of(folder) if is_one_word else None)
-
-
-def _base_of(file: Path) -> Path:
-    return file.parents[1] if file.parent.name.lower() == "annotations" else file.parent
-
-
-def _own_folder(file: Path) -> Path | None:
-    """`train2017/` or `images/train2017/` for `instances_train2017.json`, else the only folder
-    of the same role."""
-    base, name = _base_of(file), file.stem.removeprefix("instances_")
-    folders = [f for top in (base, base / "images") for f in sorted(top.glob("*/")) if f.is_dir()]
-    if named := [folder for folder in folders if folder.name == name != "annotations"]:
-        return named[0]
-    role = role_of(name) if not name[-1:].isdigit() else None
-    alike = [folder for folder in folders if role and role_of(folder.name) == role]
-    return alike[0] if len(alike) == 1 else None
+def role_of_file(labels: Path) -> str | None:
+    path, selector = on_disk(labels)
+    if path.is_dir():
+        return role_of_folder(path.name) or role_of_folder(path.parent.name)
+    name = path.stem.replace("trainval", "train") if path.suffix == ".txt" else path.stem
+    return role_of(selector or "") or role_of(name) or role_of_folder(coco.base_of(path).name)

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from swin_det.data.annotations import Annotations, inspect_annotations
 from swin_det.data.holdout import SPLIT_SEED, Part, divide
+from swin_det.data.image_records import STRICT, Leniency
 from swin_det.data.overlap import compare_splits
 from swin_det.data.problems import Problem, refuse_errors
 
@@ -39,11 +40,16 @@ class Split:
 RunData = dict[Phase, list[Split]]
 
 
-def read_data(locations: Mapping[Phase, Sequence[Location]], known: RunData) -> RunData:
+def read_data(
+    locations: Mapping[Phase, Sequence[Location]], known: RunData, leniency: Leniency = STRICT
+) -> RunData:
     """Reads those that `known` lacks, and raises for the errors of all their files at once."""
     splits = {split.location: split for each in known.values() for split in each}
     unread = [place for each in locations.values() for place in each if place not in splits]
-    files = {key: inspect_annotations(*key) for key in dict.fromkeys(p[:2] for p in unread)}
+    files = {
+        key: inspect_annotations(key[0], key[1], leniency)
+        for key in dict.fromkeys(p[:2] for p in unread)
+    }
     refuse_errors(_problems(files.values()))
     divided = {place._replace(part=None) for place in unread if place.part}
     parts = {place: divide(files[place[:2]], place.covers_classes) for place in divided}

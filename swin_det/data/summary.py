@@ -7,12 +7,16 @@ from pathlib import Path
 from swin_det.constants import COCO_MAX_DETECTIONS
 from swin_det.data.annotations import Annotations, inspect_annotations
 from swin_det.data.holdout import divide
+from swin_det.data.image_records import Leniency
+from swin_det.data.images import ImageError, find_range
 from swin_det.data.masks import AREA_RANGES
 from swin_det.data.overlap import compare_splits
 from swin_det.data.problems import Problem, Problems
 from swin_det.data.source import DataSource, role_of_file
-from swin_det.errors import InputError
+from swin_det.data.tiles import small_objects_note
+from swin_det.errors import InputError, printable
 
+_USUAL_SIZE = (1333, 800)
 _SMALL, _MEDIUM = 32**2, 96**2
 
 
@@ -31,13 +35,13 @@ class FileSummary:
     notes: list[str]
 
 
-def check(source: DataSource) -> list[tuple[Annotations, FileSummary]]:
+def check(source: DataSource, skip_missing: bool = False) -> list[tuple[Annotations, FileSummary]]:
     """Each label file of the source. Errors are listed, not raised."""
     locations = [source.location(file) for file in source.annotation_files()]
     checked = []
     for file, image_folder, *_ in locations:
         try:
-            labels = inspect_annotations(file, image_folder)
+            labels = inspect_annotations(file, image_folder, Leniency(skip_missing))
         except InputError as error:
             if len(locations) == 1:
                 raise
@@ -46,6 +50,7 @@ def check(source: DataSource) -> list[tuple[Annotations, FileSummary]]:
             labels = Annotations(file, [], [], {}, {}, problems.found())
         checked.append((labels, _summarise(labels, image_folder)))
 
+    checked[0][1].notes.extend(map(printable, source.found.notes))
     training = [labels for labels, _ in checked if role_of_file(labels.path) == "train"]
     for labels, summary in checked:
         if role_of_file(labels.path) in ("val", "test") and labels.instances:
@@ -77,6 +82,18 @@ def _summarise(labels: Annotations, image_folder: Path) -> FileSummary:
         for name in dict.fromkeys(labels.all_categories.values())
         if name not in sizes
     ]
+    notes += labels.notes
+    if note := small_objects_note(labels, _USUAL_SIZE):
+        notes.append(note)
+    problems = Problems(labels.path)
+    try:
+        if value_range := find_range(labels.images):
+            notes.append(
+                "Images have over 8 bits, with values from {:g} to {:g}. Training scales them by "
+                "the training set's range.".format(*value_range)
+            )
+    except ImageError as error:
+        problems.error("images that are corrupt", str(error).rstrip("."), "")
     if cut := sum(1 for image in labels.images if image.get("labels_were_cut")):
         notes.append(f"Boxes cross the edge of {cut} images, and are clipped to it.")
     if labels.instances and not masks:
@@ -96,6 +113,6 @@ def _summarise(labels: Annotations, image_folder: Path) -> FileSummary:
         crowds=sum(item["iscrowd"] for item in labels.instances),
         classes={name: sum(counts.values()) for name, counts in sizes.items()},
         sizes=sizes,
-        problems=list(labels.problems),
+        problems=labels.problems + problems.found(),
         notes=notes,
     )

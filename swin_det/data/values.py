@@ -22,6 +22,7 @@ class Records(NamedTuple):
     images: list[Record]
     categories: list[Record]
     annotations: list[Record]
+    in_shares: bool = False  # whether coordinates are shares of the image's sides, not pixels
 
 
 class Position(int):

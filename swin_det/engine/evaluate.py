@@ -8,7 +8,8 @@ from typing import Any
 from mmengine.config import Config
 from mmengine.dist import is_main_process
 
-from swin_det.config.caps import describe_cap, set_max_detections
+from swin_det.config import pixels
+from swin_det.config.caps import cap_for, describe_cap, most_objects_in, set_max_detections
 from swin_det.config.classes import COCO_NAMES, set_classes
 from swin_det.config.data import metrics_of, set_data, set_scoring, settle_data
 from swin_det.config.loading import default_work_dir, merge_options, require_keys
@@ -17,6 +18,7 @@ from swin_det.constants import DEFAULT_SCORE
 from swin_det.data.annotations import Annotations
 from swin_det.data.holdout import fingerprint
 from swin_det.data.identity import Identity
+from swin_det.data.image_records import Leniency
 from swin_det.data.source import DataSource
 from swin_det.data.splits import Location, RunData, Split, read_data
 from swin_det.engine.large_masks import DumpResults
@@ -41,6 +43,7 @@ def evaluate(
     data: str | Path | None = None,
     val_file: str | Path | None = None,
     images: str | Path | None = None,
+    skip_missing: bool = False,
     image_size: tuple[int, int] | None = None,
     batch_size: int | None = None,
     work_dir: str | Path | None = None,
@@ -78,7 +81,10 @@ def evaluate(
             cfg.test_dataloader.batch_size = batch_size
         if amp:
             cfg.test_cfg.fp16 = True  # mmengine's name for autocast, which is bf16 on a CPU
-        splits = _use_data(cfg, *where, trained, notes) if where else {}
+        leniency = Leniency(skip_missing, extra_bands=pixels.takes_raw_files(cfg))
+        splits = _use_data(cfg, *where, leniency, trained, notes) if where else {}
+        for note in source.found.notes:
+            notes.warn(note)
         if max_detections is not None:
             set_max_detections(cfg, max_detections)
         merge_options(cfg, cfg_options)
@@ -89,12 +95,14 @@ def evaluate(
         # Apart from the training run's files, whose metrics.json and config it would replace.
         cfg.work_dir = str(Path(work_dir or default_work_dir(cfg) / "test").expanduser())
         cfg.load_from, cfg.resume, cfg.launcher = str(checkpoint), False, launcher
-        splits = settle_data(cfg, ("test",), splits)
+        splits = settle_data(cfg, ("test",), splits, leniency)
         notes.describe(splits)
         _warn_of_misleading_scores(cfg, splits["test"], trained, notes)
-        set_scoring(
-            cfg, scorer=scorer, max_detections=max_detections or trained.choices.max_detections
-        )
+        _read_as_in_training(cfg, splits, trained, notes)
+        cap = max_detections or trained.choices.max_detections
+        if trained.choices.tile:  # the model's cap is for one tile
+            cap = max(cap_for(most_objects_in(splits["test"])), cap or 0)
+        set_scoring(cfg, scorer=scorer, max_detections=cap)
         is_standard = any(map(is_standard_coco, metrics_of(cfg, "test")))
         if show_dir is not None and not (splits["test"] and is_standard):
             _let_mmdet_draw(cfg, show_dir)
@@ -133,10 +141,15 @@ def _run(
 
 
 def _use_data(
-    cfg: Config, location: Location, serves_both: bool, trained: Checkpoint, notes: Notes
+    cfg: Config,
+    location: Location,
+    serves_both: bool,
+    leniency: Leniency,
+    trained: Checkpoint,
+    notes: Notes,
 ) -> RunData:
     """Of a file that training divided, only the held-out images count."""
-    (split,) = read_data({"test": [location]}, {})["test"]
+    (split,) = read_data({"test": [location]}, {}, leniency)["test"]
     if held_out := _held_out_of(split, trained):
         split = held_out
         notes.info("Training divided this file, so only the images that it held out are scored.")
@@ -146,6 +159,21 @@ def _use_data(
     if not trained.classes:
         set_classes(cfg, split.annotations.classes)
     return {"test": [split]}
+
+
+def _read_as_in_training(cfg: Config, data: RunData, trained: Checkpoint, notes: Notes) -> None:
+    if value_range := cfg.get("value_range") or trained.choices.value_range:
+        pixels.set_value_range(cfg, data, value_range)
+    elif not pixels.takes_raw_files(cfg) and any(
+        image.get("is_deep") for split in data["test"] for image in split.annotations.images
+    ):
+        notes.warn(
+            "The checkpoint knows no range for images of over 8 bits, so their high byte is kept. "
+            "That leaves 10- to 14-bit data nearly black."
+        )
+    if tile := trained.choices.tile:
+        pixels.set_tile(cfg, data, tile)
+        notes.info(f"Scoring in tiles of {tile} pixels, as in training.")
 
 
 def _held_out_of(split: Split, trained: Checkpoint) -> Split | None:
@@ -169,7 +197,7 @@ def _warn_of_misleading_scores(
     for split in splits:
         if _was_trained_on(split.annotations, trained):
             notes.warn(f"The checkpoint was trained on the images of {split.location.file}.")
-        if warning := describe_cap(cfg.model, split.annotations.most_objects):
+        if warning := describe_cap(cfg.model, most_objects_in([split], trained.choices.tile)):
             notes.warn(warning)
 
 

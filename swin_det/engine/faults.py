@@ -119,7 +119,8 @@ class DivergenceGuard:
         if self._good_batch is not None:
             statistics, was_training = self._batch_norm_statistics(), self._model.training
             with torch.no_grad(), self.watching(self._good_batch):
-                data = self._model.train().data_preprocessor(self._good_batch, True)
+                self._model.train()  # a distilling detector's returns nothing
+                data = self._model.data_preprocessor(self._good_batch, True)
                 loss, _ = self._model.parse_losses(self._model(**data, mode="loss"))
             _restore(statistics)
             self._model.train(was_training)

@@ -61,7 +61,10 @@ def _paste(head: Any, mmdets: Callable[..., Tensor], keep: Keep, **call: Any) ->
     """The same masks as mmdet's, each computed within its box only."""
     height, width = call["img_meta"]["ori_shape"][:2]
     is_large = len(call["bboxes"]) * height * width > _MAX_CANVAS_BYTES
-    if not is_large or (masks := pasted_masks(head, call)) is None:
+    # mmdet's fails on a box that is off the image, as QueryInst's may be.
+    boxes = call["bboxes"] / call["bboxes"].new_tensor(call["img_meta"]["scale_factor"]).repeat(2)
+    is_off = (boxes[:, 2:] < 0).any() or (boxes[:, :2] > boxes.new_tensor([width, height])).any()
+    if not (is_large or is_off) or (masks := pasted_masks(head, call)) is None:
         return mmdets(**call)
     return keep((Patch.of(mask.cpu().numpy(), *corner) for mask, *corner in masks), height, width)
 

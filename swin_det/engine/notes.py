@@ -18,6 +18,10 @@ class Notes(list[tuple[int, str]]):
     def describe(self, data: RunData) -> None:
         for problem in warnings_of(data):
             self.warn(f"{problem.file}: {problem}")
+        files = {split.location.file: split.whole_file for each in data.values() for split in each}
+        for file, labels in files.items():
+            for note in labels.notes:
+                self.info(f"{file}: {note}")
         for phase, splits in data.items():
             for split in splits:
                 self.info(f"{_TITLES[phase]}: {split}.")

@@ -10,6 +10,8 @@ from swin_det.config.classes import counted_heads
 from swin_det.config.loading import config_errors, nested_dicts
 from swin_det.config.vetting import type_name
 from swin_det.engine.faults import PREDICTING_REMEDY, explaining_faults, unwrapped
+from swin_det.engine.large_masks import as_rle, compact_masks
+from swin_det.engine.tiling import in_tiles
 from swin_det.errors import InputError, MissingOpError, some_of
 from swin_det.models.trunk import SwinTrunk
 
@@ -32,7 +34,8 @@ def rehearse(runner: Runner) -> None:
     """Predict one validation image. It changes nothing, as every step draws its own seed."""
     model = unwrapped(runner.model)
     was_training = model.training
-    _require_fitting_neck(model.eval(), runner.cfg.model)
+    model.eval()
+    _require_fitting_neck(model, runner.cfg.model)
     # An untrained model may find nothing to suppress.
     for node in nested_dicts(runner.cfg.model) if mmcv_ops.is_supplied() else ():
         if node.get("type") in _ROTATED_NMS:
@@ -40,7 +43,11 @@ def rehearse(runner: Runner) -> None:
     if runner.val_loop is not None:
         loader = runner.val_dataloader
         with config_errors("The model cannot predict"), explaining_faults(PREDICTING_REMEDY):
-            model.val_step(loader.collate_fn([loader.dataset[0]]))
+            sample, side = loader.dataset[0], runner.cfg.get("tile")
+            if side:
+                sample["inputs"] = sample["inputs"][:side, :side]
+            with in_tiles(model, runner.cfg, "val"), compact_masks(model, as_rle):
+                model.val_step(loader.collate_fn([sample]))
     model.train(was_training)
 
 

@@ -55,6 +55,8 @@ def check_resumable(runner: SwinDetRunner, checkpoint: Checkpoint) -> None:
         if (length := saved["train_cfg"].get(f"max_{unit}")) != now["train_cfg"].get(f"max_{unit}"):
             raise _refusal(cfg, f"is from a run of {length} {unit}; resume with those")
 
+    if (tile := checkpoint.choices.tile) != cfg.get("tile"):
+        raise _refusal(cfg, f"was trained with {f'--tile {tile}' if tile else 'no --tile'}")
     steps, saved_steps = len(runner.train_dataloader), progress.steps_per_epoch
     if "max_epochs" in now["train_cfg"] and saved_steps != steps:
         raise _refusal(

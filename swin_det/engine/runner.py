@@ -32,6 +32,7 @@ from swin_det.engine.loading import backbones_of, load_every_weight, start_from
 from swin_det.engine.loops import RESUMABLE_LOOPS, LoopHook
 from swin_det.engine.notes import Notes
 from swin_det.engine.process import describe_device
+from swin_det.engine.tiling import in_tiles
 from swin_det.errors import InputError
 from swin_det.evaluation.coco import Evaluation, Metrics
 from swin_det.plugin.checkpoint_hook import LAST, save_numbered
@@ -90,6 +91,7 @@ class SwinDetRunner(Runner):
         with (
             self._tidying_up(),
             self._compact_masks(self._val_loop),
+            in_tiles(unwrapped(self.model), self.cfg, "val"),
             explaining_faults(TRAINING_REMEDY),
         ):
             return super().train()
@@ -98,6 +100,7 @@ class SwinDetRunner(Runner):
         with (
             self._tidying_up(),
             self._compact_masks(self._test_loop),
+            in_tiles(unwrapped(self.model), self.cfg, "test"),
             explaining_faults(PREDICTING_REMEDY),
         ):
             return super().test()

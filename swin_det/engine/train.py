@@ -9,16 +9,19 @@ from typing import Any
 from mmengine.config import Config
 from mmengine.dist import barrier
 
-from swin_det.config import caps, flags, masks, schedule
+from swin_det.config import caps, flags, masks, pixels, schedule
 from swin_det.config.classes import follow_class_order, set_classes
 from swin_det.config.data import set_data, set_scoring, settle_data
-from swin_det.config.image_size import set_image_size
+from swin_det.config.image_size import set_image_size, test_scale
 from swin_det.config.loading import default_work_dir, load_config, merge_options, require_keys
 from swin_det.config.replaced import fall_back_to_fp32, use_own_checkpoints
 from swin_det.config.start import fit_to_start, use_start_recipe
 from swin_det.config.trained import read_detector
+from swin_det.data import tiles
 from swin_det.data.holdout import fingerprint
 from swin_det.data.identity import Identity
+from swin_det.data.image_records import Leniency
+from swin_det.data.images import find_range
 from swin_det.data.source import DataSource
 from swin_det.data.splits import RunData, Split, read_data
 from swin_det.engine.notes import Notes
@@ -43,8 +46,10 @@ def train(
     val_file: str | Path | None = None,
     images: str | Path | None = None,
     val_images: str | Path | None = None,
+    skip_missing: bool = False,
     epochs: int | None = None,
     image_size: tuple[int, int] | None = None,
+    tile: int | None = None,
     batch_size: int | None = None,
     accumulate: int | None = None,
     seed: int | None = None,
@@ -80,13 +85,19 @@ def train(
         if start_from is not None:
             cfg.started_from = str(start_from)  # see RunChoices
             use_start_recipe(cfg)
+        if tile is not None:
+            tiles.check_side(tile)
+            image_size = image_size or (tile, tile)
         _set_recipe(cfg, epochs, image_size, batch_size, accumulate)
         if image_size and sorted(image_size) != sorted(cfg.image_size):
             notes.info(
                 "The image size is rounded up to {}x{} for the neck.".format(*cfg.image_size)
             )
         flags.set_training_switches(cfg, seed, amp, auto_scale_lr, tensorboard)
-        splits = _use_data(cfg, source, start) if source else {}
+        leniency = Leniency(skip_missing, extra_bands=pixels.takes_raw_files(cfg))
+        splits = _use_data(cfg, source, start, leniency) if source else {}
+        for note in source.found.notes:
+            notes.warn(note)
         if source and masks.drop_stuff(cfg):
             notes.warn("--data has no stuff maps, so the model's semantic branch is left out.")
         merge_options(cfg, options)
@@ -95,7 +106,8 @@ def train(
             notes.warn(warning)
         if work_dir is None:
             source.keep_out(folder)
-        splits = settle_data(cfg, ("train", "val"), splits)
+        splits = settle_data(cfg, ("train", "val"), splits, leniency)
+        _fit_to_images(cfg, splits, tile or cfg.get("tile"), start, notes)
 
         if start is None and (first := start_from or cfg.get("load_from")):
             start, cfg.load_from = read_detector(first), str(first)
@@ -149,23 +161,45 @@ def _set_recipe(
 
 
 def _set_caps(cfg: Config, data: RunData, given: int | None, may_fit: bool, notes: Notes) -> None:
-    most = max((s.annotations.most_objects for each in data.values() for s in each), default=0)
+    splits, tile = [split for each in data.values() for split in each], cfg.get("tile")
+    most = caps.most_objects_in(splits, tile)
     if given is not None:
         caps.set_max_detections(cfg, given)
     elif may_fit and (given := caps.fit_caps(cfg, most)):
         notes.info(f"An image has {most} objects, so --max-detections is set to {given}.")
     if warning := caps.describe_cap(cfg.model, most):
         notes.warn(warning)
-    set_scoring(cfg, max_detections=given)
+    in_all_tiles = max(caps.cap_for(caps.most_objects_in(splits)), given or 0)
+    set_scoring(cfg, max_detections=in_all_tiles if tile else given)
 
 
-def _use_data(cfg: Config, source: DataSource, resumed: Checkpoint | None) -> RunData:
+def _fit_to_images(
+    cfg: Config, data: RunData, tile: int | None, resumed: Checkpoint | None, notes: Notes
+) -> None:
+    labels, value_range = [split.annotations for split in data["train"]], cfg.get("value_range")
+    if resumed is not None:
+        value_range = resumed.choices.value_range
+    elif value_range is None and not pixels.takes_raw_files(cfg):
+        value_range = find_range([image for each in labels for image in each.images])
+    if value_range is not None:
+        pixels.set_value_range(cfg, data, value_range)
+        notes.info("Images of over 8 bits are scaled from {:g} to {:g}.".format(*cfg.value_range))
+    if tile is not None:
+        pixels.set_tile(cfg, data, tile)
+    elif size := test_scale(cfg):
+        for note in filter(None, (tiles.small_objects_note(each, size) for each in labels)):
+            notes.warn(note)
+
+
+def _use_data(
+    cfg: Config, source: DataSource, resumed: Checkpoint | None, leniency: Leniency
+) -> RunData:
     training, validation = source.for_training()
     if resumed is not None and not resumed.choices.covers_classes:
         training, validation = (
             each._replace(covers_classes=False) for each in (training, validation)
         )
-    data = read_data({"train": [training], "val": [validation]}, {})
+    data = read_data({"train": [training], "val": [validation]}, {}, leniency)
     set_data(cfg, "train", training)
     set_data(cfg, "val", validation)
     set_data(cfg, "test", validation)
@@ -196,7 +230,8 @@ def _total_steps(cfg: Config, training: list[Split]) -> int:
     length = steps or cfg.train_cfg.get("max_epochs")
     if not all(isinstance(count, int | float) and count > 0 for count in (batch, length)):
         raise InputError(f"The batch size ({batch!r}) and run length ({length!r}) must be above 0.")
-    images = sum(len(split.annotations.images) for split in training)
+    labels, tile = [split.annotations for split in training], cfg.get("tile")
+    images = sum(len(list(tiles.crops_of(each, tile)) if tile else each.images) for each in labels)
     return steps or ceil(images / (batch * processes)) * length
 
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from swin_det.data.depth import ValueRange
 from swin_det.errors import RunError
 from swin_det.export.onnx_ops import swap_red_and_blue
 
@@ -24,6 +25,12 @@ def noise_images(batch: int, channels: int, size: tuple[int, int]) -> Tensor:
     cells = torch.rand(batch, channels, 9, 9, generator=generator)
     blobs = F.interpolate(cells, size, mode="bilinear")
     return 0.8 * blobs + 0.2 * torch.rand(batch, channels, *size, generator=generator)
+
+
+def in_range(image: Tensor, value_range: ValueRange | None) -> Tensor:
+    """The deep image that would be scaled to this one."""
+    low, high = value_range or (0, 255)
+    return low + image * ((high - low) / 255)
 
 
 def _run(session: Any, example: Tensor) -> list[np.ndarray]:
@@ -53,7 +60,9 @@ def check_backbone(model: Any, contents: bytes, runtime: Any) -> str:
 
 
 @torch.no_grad()
-def check_detector(model: Any, contents: bytes, runtime: Any) -> str:
+def check_detector(
+    model: Any, contents: bytes, runtime: Any, value_range: ValueRange | None = None
+) -> str:
     """Against mmdet's own prediction, with no score threshold: else both might find nothing."""
     options = runtime.SessionOptions()
     zero = runtime.OrtValue.ortvalue_from_numpy(np.zeros(1, np.float32))
@@ -67,7 +76,10 @@ def check_detector(model: Any, contents: bytes, runtime: Any) -> str:
         (result,) = model.test_step(
             dict(inputs=[swap_red_and_blue(image)[0]], data_samples=[sample])
         )
-        actual, expected = _run(session, image), result.pred_instances.numpy()
+        actual, expected = (
+            _run(session, in_range(image, value_range)),
+            result.pred_instances.numpy(),
+        )
         matched, count = _agreeing(actual, expected), max(len(expected), len(actual[0]), 1)
         if matched < _MIN_AGREEMENT * count:
             raise _mismatch(image, f"{matched} of {count} detections equal torch's")

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from swin_det.data.depth import ValueRange
 from swin_det.engine.preprocessor import swaps_channels
 from swin_det.errors import InputError
 from swin_det.export.onnx_ops import grouped_nms, roi_align, swap_red_and_blue
@@ -71,8 +72,9 @@ def _kind(part: object) -> str:
 class RcnnGraph(nn.Module):
     min_score: Tensor
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, value_range: ValueRange | None) -> None:
         super().__init__()
+        self.value_range = value_range
         self.model: Any = model
         self.register_buffer("min_score", torch.tensor([float(model.test_cfg.rcnn.score_thr)]))
 
@@ -89,6 +91,9 @@ class RcnnGraph(nn.Module):
 
     def _prepared(self, image: Tensor) -> Tensor:
         settings = self.model.data_preprocessor
+        if self.value_range is not None:
+            low, high = self.value_range
+            image = ((image - low) * (255 / (high - low))).clamp(0, 255).round()
         if not swaps_channels(settings) and self.model.backbone.spec.in_channels >= 3:
             image = swap_red_and_blue(image)  # the model takes OpenCV's order
         if hasattr(settings, "mean"):

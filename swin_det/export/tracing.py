@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from swin_det.compat.torch_onnx_unflatten import UnflattenAsReshape
-from swin_det.export.checks import noise_images
+from swin_det.data.depth import ValueRange
+from swin_det.export.checks import in_range, noise_images
 from swin_det.export.rcnn_graph import RcnnGraph
 from swin_det.models.trunk import SwinTrunk
 
@@ -23,13 +24,13 @@ def backbone_to_onnx(backbone: SwinTrunk) -> bytes:
     return _traced(backbone, torch.zeros(2, backbone.spec.in_channels, *_TRACED_SIZE), axes)
 
 
-def detector_to_onnx(model: Any) -> bytes:
+def detector_to_onnx(model: Any, value_range: ValueRange | None = None) -> bytes:
     axes = {"image": {2: "height", 3: "width"}}
     axes |= {name: {0: "objects"} for name in ("boxes", "scores", "labels")}
     if model.roi_head.with_mask:
         axes["masks"] = {0: "objects", 1: "height", 2: "width"}
     image = noise_images(1, model.backbone.spec.in_channels, _TRACED_SIZE) * 255
-    return _traced(RcnnGraph(model).eval(), image, axes)
+    return _traced(RcnnGraph(model, value_range).eval(), in_range(image, value_range), axes)
 
 
 def _traced(module: nn.Module, example: Tensor, axes: dict[str, dict[int, str]]) -> bytes:

@@ -35,17 +35,26 @@ def export(
     if not isinstance(model.backbone, SwinTrunk):
         raise InputError(f"Only a SwinBackbone exports, not a {type(model.backbone).__name__}.")
 
-    traced = backbone_to_onnx(model.backbone) if part == "backbone" else detector_to_onnx(model)
+    value_range, is_backbone = saved.reader.value_range, part == "backbone"
+    traced = (
+        backbone_to_onnx(model.backbone) if is_backbone else detector_to_onnx(model, value_range)
+    )
     graph = onnx.load_from_string(traced)
+    metadata: dict[str, Any] = {
+        k: v for k, v in dict(value_range=value_range, tile=saved.tile).items() if v
+    }
     if part == "detector":
         size = next((step.scale for step in saved.resizing if getattr(step, "scale", None)), None)
-        metadata = dict(classes=json.dumps(saved.classes), image_size=json.dumps(size))
-        onnx.helper.set_model_props(graph, metadata)
+        metadata |= dict(classes=saved.classes, image_size=size)
+    onnx.helper.set_model_props(graph, {key: json.dumps(value) for key, value in metadata.items()})
     if foreign := {node.op_type for node in graph.graph.node if node.domain not in ("", "ai.onnx")}:
         raise RunError(f"The export has operators outside the standard: {', '.join(foreign)}.")
     onnx.checker.check_model(graph)
     contents = graph.SerializeToString()
-    verdict = (check_backbone if part == "backbone" else check_detector)(model, contents, runtime)
+    if is_backbone:
+        verdict = check_backbone(model, contents, runtime)
+    else:
+        verdict = check_detector(model, contents, runtime, value_range)
     with replacing(target) as file:
         file.write(contents)
     sizes = " and ".join(f"{height}x{width}" for height, width in CHECKED_SIZES)

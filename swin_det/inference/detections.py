@@ -3,18 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
 from swin_det.data.patches import Patch
-
-
-class Instance(NamedTuple):
-    box: np.ndarray  # [4]: left, top, right, bottom
-    score: float
-    label: int
-    patch: Patch | None
+from swin_det.data.tiles import Instance
 
 
 @dataclass(frozen=True, eq=False)

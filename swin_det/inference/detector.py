@@ -19,13 +19,14 @@ from mmengine.dataset import pseudo_collate
 from swin_det.config.caps import cap_of, lift_caps, query_count
 from swin_det.config.loading import nested_dicts
 from swin_det.constants import DEFAULT_SCORE
+from swin_det.data import seams, tiles
 from swin_det.data.patches import Patch
+from swin_det.data.tiles import Instance
 from swin_det.engine.faults import explaining_faults
 from swin_det.engine.large_masks import compact_masks
 from swin_det.engine.process import choose_device, overriding
 from swin_det.errors import InputError
-from swin_det.inference import tiles
-from swin_det.inference.detections import Detections, Instance
+from swin_det.inference.detections import Detections
 from swin_det.inference.pixels import ImageLike
 from swin_det.inference.saved_model import SavedModel, load_model
 
@@ -33,7 +34,6 @@ from mmdet.datasets.transforms import PackDetInputs
 
 Item = TypeVar("Item")
 
-_MIN_TILE = 32
 _MAX_MASK_SIDE = 4096  # mmdet gives each mask a canvas; past this, ours are enlarged after
 _LOCKS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # apart, so that a Detector pickles
 
@@ -47,8 +47,9 @@ class Detector:
 
     def __init__(self, saved: SavedModel, device: torch.device) -> None:
         self.classes: tuple[str, ...] = saved.classes
-        self._model: Any = saved.model.to(device)
-        self._reader = saved.reader
+        self._model: Any = saved.model
+        self._model.to(device)
+        self._reader, self._tile = saved.reader, saved.tile
         self._steps = [*saved.resizing, PackDetInputs()]
         self._test_cfg, self._queries = saved.settings.get("test_cfg"), query_count(saved.settings)
         heads = {name.rpartition(".")[2] for name, _ in self._model.named_modules()}
@@ -79,7 +80,8 @@ class Detector:
         max_detections: int | None = None,
     ) -> Detections:
         """`photo` is a path, a PIL image, or an array of bytes: [H, W], [H, W, 3] RGB, or RGBA.
-        `tile` is the side, in the image's pixels, of overlapping tiles to cover it with.
+        `tile` is the side, in the image's pixels, of overlapping tiles to cover it with; the
+        default is that of training, and 0 takes the image whole.
         `max_detections` holds for each image or tile; reaching it gives a warning."""
         return next(
             self.predict_each([photo], score=score, tile=tile, max_detections=max_detections)
@@ -96,6 +98,7 @@ class Detector:
     ) -> Iterator[Detections]:
         """Takes images only as it needs them. The batch size does not change the results."""
         check_options(score, tile, batch_size)
+        tile = self._tile if tile is None else tile
         find = partial(self._find, score=score, cap=max_detections)
         for batch in batched(map(self._reader.read, photos), 1 if tile else batch_size):
             with explaining_faults("Try a smaller --batch-size or --image-size, or --tile."):
@@ -166,7 +169,7 @@ def _in_tiles(
 ) -> list[Instance]:
     cover = tiles.cover(image.shape[0], image.shape[1], side)
     crops = (image[top:bottom, left:right] for left, top, right, bottom in cover)
-    return tiles.join(cover, [each for batch in batched(crops, batch_size) for each in find(batch)])
+    return seams.join(cover, [each for batch in batched(crops, batch_size) for each in find(batch)])
 
 
 def _unpacked(sample: Any, image: np.ndarray, score: float) -> list[Instance]:
@@ -187,8 +190,8 @@ def _unpacked(sample: Any, image: np.ndarray, score: float) -> list[Instance]:
 def check_options(score: float, tile: int | None, batch_size: int) -> None:
     if not 0 <= score <= 1:
         raise InputError(f"The minimum score is from 0 to 1, not {score}.")
-    if tile is not None and tile < _MIN_TILE:
-        raise InputError(f"A tile's side is {_MIN_TILE} pixels or more, not {tile}.")
+    if tile:
+        tiles.check_side(tile)
     if batch_size < 1:
         raise InputError(f"The batch size is 1 or more, not {batch_size}.")
 

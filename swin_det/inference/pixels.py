@@ -8,7 +8,8 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from swin_det.data.images import ImageError, read_image, to_rgb
+from swin_det.data.depth import ValueRange, range_of, to_bytes
+from swin_det.data.images import ImageError, read_image, three_channels, to_rgb
 from swin_det.errors import InputError
 
 ImageLike = str | PathLike[str] | np.ndarray | Image.Image
@@ -17,6 +18,8 @@ ImageLike = str | PathLike[str] | np.ndarray | Image.Image
 class PixelReader(NamedTuple):
     color_type: str = "color"  # of the pipeline's LoadImageFromFile
     channels: int = 3  # of the backbone
+    to_float32: bool = False
+    value_range: ValueRange | None = None  # of its training images, if they had over 8 bits
 
     @property
     def is_raw(self) -> bool:
@@ -27,10 +30,12 @@ class PixelReader(NamedTuple):
         """[H, W, 3] RGB bytes. If `is_raw`, [H, W, channels] of any type, red first."""
         if isinstance(image, str | PathLike):
             path = Path(image).expanduser()
-            return self._raw_file(path) if self.is_raw else read_image(path)
+            return (
+                self._raw_file(path) if self.is_raw else read_image(path, False, self.value_range)
+            )
         if isinstance(image, Image.Image):
             try:
-                image = np.asarray(image) if self.is_raw else to_rgb(image)
+                image = np.asarray(image) if self.is_raw else to_rgb(image, False, self.value_range)
             except (OSError, ValueError) as error:
                 raise InputError(f"Cannot use the image: {error}.") from error
         if not isinstance(image, np.ndarray):
@@ -43,15 +48,16 @@ class PixelReader(NamedTuple):
             if reason := self._misfit(pixels):
                 raise InputError(f"Cannot use the image: {reason}.")
             return pixels
-        if image.dtype not in (np.uint8, np.uint16):
+        is_scaled = self.value_range and image.dtype.kind in "iuf"
+        if image.dtype not in (np.uint8, np.uint16) and not is_scaled:
             raise InputError(f"An image's array is uint8 (0 to 255) or uint16, not {image.dtype}.")
-        return _three_channels((pixels >> 8).astype(np.uint8) if image.itemsize == 2 else pixels)
+        return three_channels(to_bytes(pixels[..., :3], self.value_range))
 
     def for_pipeline(self, pixels: np.ndarray) -> np.ndarray:
         """What `read` gave, as the pipeline's first step would have loaded it."""
-        if self.color_type == "grayscale":
-            return cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)
-        return _swap_red_and_blue(pixels)
+        is_grey = self.color_type == "grayscale"
+        loaded = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY) if is_grey else _swap_red_and_blue(pixels)
+        return loaded.astype(np.float32) if self.to_float32 else loaded
 
     def _raw_file(self, path: Path) -> np.ndarray:
         contents = np.fromfile(path, np.uint8) if path.is_file() else np.zeros(0, np.uint8)
@@ -69,15 +75,8 @@ class PixelReader(NamedTuple):
 
 def for_drawing(pixels: np.ndarray) -> np.ndarray:
     """What `PixelReader.read` gave, as [H, W, 3] RGB bytes."""
-    pixels = _three_channels(pixels)
-    if pixels.dtype == np.uint8:
-        return pixels
-    lowest = pixels.min()
-    return ((pixels - lowest) / ((pixels.max() - lowest) or 1) * 255).astype(np.uint8)
-
-
-def _three_channels(pixels: np.ndarray) -> np.ndarray:
-    return pixels.repeat(3, axis=2) if pixels.shape[2] == 1 else pixels[..., :3]
+    pixels = three_channels(pixels)
+    return pixels if pixels.dtype == np.uint8 else to_bytes(pixels, range_of([pixels]))
 
 
 def _swap_red_and_blue(pixels: np.ndarray) -> np.ndarray:

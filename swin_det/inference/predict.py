@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 from swin_det.constants import DEFAULT_SCORE
 from swin_det.data.annotations import Annotations, read_annotations
+from swin_det.data.depth import RangeWarning
 from swin_det.data.image_paths import NameIndex
 from swin_det.data.images import ImageError
 from swin_det.data.media import Media, find_media
@@ -59,6 +60,7 @@ def predict(
     labels = read_annotations(Path(ids).expanduser()) if ids else None
     image_ids = _image_ids(media, labels) if labels else {}
     saved = load_model(checkpoint, config, image_size)
+    tile = saved.tile if tile is None else tile
     options: Any = dict(
         score=score, tile=tile, batch_size=batch_size, max_detections=max_detections
     )
@@ -154,7 +156,9 @@ class _Job:
     def _readable(self, items: Iterable[Media]) -> Iterator[tuple[Media, np.ndarray]]:
         for item in items:
             try:
-                yield item, self.reader.read(item.path)
+                with self._telling_warnings():
+                    pixels = self.reader.read(item.path)
+                yield item, pixels
             except ImageError as error:
                 self._skip(f"Skipped {str(item.path)!r}: {error.reason}.")
 
@@ -165,13 +169,19 @@ class _Job:
             self._skip(str(error))
 
     def _find(self, images: list[np.ndarray]) -> list[Detections]:
+        with self._telling_warnings():
+            return list(self.detect(images))
+
+    @contextmanager
+    def _telling_warnings(self) -> Iterator[None]:
+        """Each once."""
         with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", CapWarning)
-            found = list(self.detect(images))
+            for category in (CapWarning, RangeWarning):
+                warnings.simplefilter("always", category)
+            yield
         for message in {str(warning.message) for warning in caught} - self._told:
             self._told.add(message)
             self._warn(message)
-        return found
 
     def _record(
         self, item: Media, pixels: np.ndarray, found: Detections, **more: int

@@ -26,6 +26,7 @@ class SavedModel(NamedTuple):
     category_ids: list[Id]  # one for each class
     settings: Any  # the model's config
     reader: PixelReader = PixelReader()
+    tile: int | None = None  # that of training
 
 
 def load_model(
@@ -50,7 +51,11 @@ def load_model(
     load_every_weight(model, checkpoint)
     classes = tuple(map(str, checkpoint.classes or trained.classes_in(cfg, dataset)))
     category_ids = category_ids_of(classes, checkpoint.choices.category_ids)
-    color_type = trained.loading_step(dataset).get("color_type", "color")
+    loading = {k: v for k, v in trained.loading_step(dataset).items() if k != "type"}
     stem = next(module for module in model.modules() if isinstance(module, nn.Conv2d))
-    reader = PixelReader(color_type, stem.in_channels)
-    return SavedModel(model, steps, classes, category_ids, cfg.model, reader)
+    reader = PixelReader(
+        **loading, channels=stem.in_channels, value_range=checkpoint.choices.value_range
+    )
+    return SavedModel(
+        model, steps, classes, category_ids, cfg.model, reader, checkpoint.choices.tile
+    )

@@ -11,17 +11,21 @@ import torch
 from mmengine.logging import print_log
 
 from swin_det.data.annotations import Annotations, read_annotations
+from swin_det.data.depth import ValueRange
 from swin_det.data.holdout import Part, divide
 from swin_det.data.images import read_image
 from swin_det.data.masks import outline_of
 from swin_det.data.values import Id
 from swin_det.errors import InputError, printable, some_of
+from swin_det.plugin.cropping import as_crops, choose_crop
 from swin_det.plugin.shrinking import has_large_masks, largest_size, shrink
 
 from mmcv.transforms import LoadImageFromFile
 from mmdet.datasets import CocoDataset
 from mmdet.registry import DATASETS, TRANSFORMS
+from mmdet.structures import DetDataSample
 
+_CACHE_BYTES = 2**30  # in each data worker
 _CONVERSIONS = dict(color=cv2.COLOR_RGB2BGR, grayscale=cv2.COLOR_RGB2GRAY)
 
 
@@ -30,6 +34,18 @@ class LoadPhoto(LoadImageFromFile):
     """Reads an image the way that its labels were drawn, and names one that is corrupt. OpenCV
     would fill the rest of a cut-off file with grey."""
 
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._recent: dict[Path, np.ndarray] = {}
+
+    def _decoded(self, path: Path, *options: Any) -> np.ndarray:
+        """Many crops come from one image, and decoding it takes longer than a step."""
+        pixels = self._recent.pop(path, None)
+        self._recent[path] = pixels = read_image(path, *options) if pixels is None else pixels
+        while sum(each.nbytes for each in self._recent.values()) > max(_CACHE_BYTES, pixels.nbytes):
+            del self._recent[next(iter(self._recent))]
+        return pixels
+
     @property
     def uses_our_reader(self) -> bool:
         return self.color_type in _CONVERSIONS and not (self.backend_args or self.ignore_empty)
@@ -37,7 +53,13 @@ class LoadPhoto(LoadImageFromFile):
     def transform(self, results: dict[str, Any]) -> dict[str, Any] | None:
         if not self.uses_our_reader:
             return super().transform(results)
-        pixels = read_image(Path(results["img_path"]), results.get("as_stored", False))
+        path, value_range = Path(results["img_path"]), results.get("value_range")
+        reading = (path, results.get("as_stored", False), value_range and tuple(value_range))
+        if "crop" in results:
+            left, top, right, bottom = results["crop"]
+            pixels = self._decoded(*reading)[top:bottom, left:right]
+        else:
+            pixels = read_image(*reading)
         if "shrink_to" in results:
             pixels = cv2.resize(pixels, results["shrink_to"])
         pixels = cv2.cvtColor(pixels, _CONVERSIONS[self.color_type])
@@ -50,7 +72,9 @@ class LoadPhoto(LoadImageFromFile):
 class NamedCocoDataset(CocoDataset):
     """Labels follow the names in `metainfo["classes"]`; mmdet's follow the order of the file.
     `part` takes the "train" or the "val" images of a file that serves for both, divided as
-    `covers_classes` says. `annotations` is that part, where the caller has read it already."""
+    `covers_classes` says. `annotations` is that part, where the caller has read it already.
+    `value_range` scales images of over 8 bits. With `tile`, training takes crops of that side, and
+    testing gives whole images, which `engine/tiling.py` cuts up."""
 
     def __init__(
         self,
@@ -59,9 +83,12 @@ class NamedCocoDataset(CocoDataset):
         part: Part | None = None,
         covers_classes: bool = False,
         annotations: Annotations | None = None,
+        value_range: ValueRange | None = None,
+        tile: int | None = None,
         **options: Any,
     ) -> None:
         self._part, self._annotations = part, annotations
+        self._value_range, self._tile = value_range, tile
         self._covers_classes = bool(covers_classes)
         self._largest_size = largest_size(pipeline)
         super().__init__(*args, pipeline=with_our_loader(pipeline), **options)
@@ -103,7 +130,8 @@ class NamedCocoDataset(CocoDataset):
         raw = dict(raw_img_info=image | {"img_id": image["id"]}, raw_ann_info=labels)
         info = self.parse_data_info(raw)
         info["img_path"] = image.get("path", info["img_path"])
-        return info | {"as_stored": True} if image.get("as_stored") else info
+        reading = dict(as_stored=image.get("as_stored"), value_range=self._value_range)
+        return info | {key: value for key, value in reading.items() if value}
 
     def filter_data(self) -> list[dict[str, Any]]:
         kept = super().filter_data()
@@ -115,13 +143,19 @@ class NamedCocoDataset(CocoDataset):
             )
         if skipped := len(self.data_list) - len(kept):
             self._warn(f"filter_cfg leaves out {skipped} images that are empty or too small.")
+        if self._tile and not self.test_mode:
+            return [crop for info in kept for crop in as_crops(info, self._tile)]
         return kept
 
     def prepare_data(self, index: int) -> Any:
         """A label with no mask passes through the pipeline with its box for one, and comes out
         with `has_mask` false. Its class number, inverted, carries that through crops."""
         info = self.get_data_info(index)
-        if has_large_masks(info):
+        if self._tile and self.test_mode:
+            return self._whole_image(info)
+        if self._tile:
+            choose_crop(info)
+        elif has_large_masks(info):
             self._spare_memory(info)
         lacking = [item for item in info["instances"] if "mask" not in item]
         is_marked = lacking and self._packs_last()
@@ -137,6 +171,13 @@ class NamedCocoDataset(CocoDataset):
                     instances.has_mask = instances.labels >= 0
                     instances.labels = torch.maximum(instances.labels, ~instances.labels)
         return packed
+
+    def _whole_image(self, info: dict[str, Any]) -> dict[str, Any]:
+        loaded = self.pipeline.transforms[0](info)
+        meta = {key: loaded[key] for key in ("img_id", "img_path", "ori_shape")}
+        return dict(
+            inputs=torch.from_numpy(loaded["img"]), data_samples=DetDataSample(metainfo=meta)
+        )
 
     def _spare_memory(self, info: dict[str, Any]) -> None:
         steps = self.pipeline.transforms

@@ -3,16 +3,14 @@
 from collections.abc import Iterable, Sequence
 from colorsys import hsv_to_rgb
 from functools import cache
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
-from pycocotools import mask as rle
 
 from swin_det.data.annotations import Annotations
-from swin_det.data.images import read_image
-from swin_det.data.masks import to_rle
+from swin_det.data.images import read_for_display
+from swin_det.data.patches import Patch
 from swin_det.data.values import Record
 from swin_det.reporting.fonts import drawable
 
@@ -73,7 +71,7 @@ def draw_records(
     long_side: int | None = None,
 ) -> Image.Image:
     """The image once for each panel of COCO labels or detections, side by side."""
-    pixels = read_image(Path(image["path"]), image.get("as_stored", False))
+    pixels = read_for_display(image)
     label_of = {key: label for label, key in enumerate(truth.category_ids(classes))}
 
     def shape(record: Record) -> Shape:
@@ -83,10 +81,8 @@ def draw_records(
         outline = Shape((x, y, x + width, y + height), label, classes[label], note)
         if not record["segmentation"]:
             return outline
-        mask = to_rle(record["segmentation"], *pixels.shape[:2])
-        left, top, across, down = rle.toBbox(mask).astype(int).tolist()
-        patch = rle.decode(mask)[top : top + down, left : left + across].astype(bool)
-        return outline._replace(patch=patch, corner=(left, top))
+        patch = Patch.decode(record["segmentation"], *pixels.shape[:2])
+        return outline._replace(patch=patch.pixels, corner=(patch.left, patch.top))
 
     shapes = [(shape(r) for r in panel if r["category_id"] in label_of) for panel in panels]
     pictures = [draw_shapes(pixels, each, long_side) for each in shapes]

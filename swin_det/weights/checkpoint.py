@@ -37,6 +37,8 @@ class RunChoices(NamedTuple):
     max_detections: int | None = None
     trained_on: Any = None  # the fields of the training data's `Identity`
     total_batch_size: int | None = None
+    value_range: tuple[float, float] | None = None  # of images with over 8 bits
+    tile: int | None = None
 
 
 class Progress(NamedTuple):

@@ -3,6 +3,7 @@ Unnamed arguments are mmcv's scratch space."""
 
 from functools import partial
 from itertools import product
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -24,17 +25,17 @@ def _reassemble(
     return output.reshape(batch, channels, *kernels.shape[2:])
 
 
-def carafe_naive_forward(maps: Tensor, kernels: Tensor, output: Tensor, **options: int) -> None:
+def carafe_naive_forward(maps: Tensor, kernels: Tensor, output: Tensor, **options: Any) -> None:
     output.copy_(_reassemble(at_least_fp32(maps), at_least_fp32(kernels), **options))
 
 
-def carafe_naive_backward(*tensors: Tensor, **options: int) -> None:
+def carafe_naive_backward(*tensors: Tensor, **options: Any) -> None:
     grad, maps, kernels, *_, grad_maps, grad_kernels = tensors
     reassemble = partial(_reassemble, **options)
     fill_gradients(reassemble, (maps, kernels), grad, (grad_maps, grad_kernels))
 
 
-def carafe_forward(*tensors: Tensor, **options: int) -> None:
+def carafe_forward(*tensors: Tensor, **options: Any) -> None:
     maps, kernels, maps_for_backward, *_, output = tensors
     maps_for_backward.copy_(maps)
     carafe_naive_forward(maps, kernels, output, **options)

@@ -1,33 +1,19 @@
-"""Cover a large image with overlapping tiles, and join what they find across their seams."""
+"""Join what overlapping tiles find, across their seams."""
 
 from collections.abc import Iterator, Sequence
-from itertools import combinations
-from math import ceil
 from typing import Any
 
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
 from swin_det.data.patches import Patch
-from swin_det.inference.detections import Instance
+from swin_det.data.tiles import Instance, Tile
 
-Tile = tuple[int, int, int, int]  # left, top, right, bottom
 Key = tuple[int, int]  # a tile's number, and a detection's within it
 
-_OVERLAP = 0.25  # of a tile, at least
 _SAME_OBJECT_IOU = 0.5  # within what both tiles see
 _NESTED_SHARE = 0.8  # of a box, for it to count as within another
 _SEAM_MARGIN = 0.02  # of a tile; a box that ends this near a seam may be cut by it
-
-
-def cover(height: int, width: int, side: int) -> list[Tile]:
-    def starts(length: int) -> list[int]:
-        spare = max(length - side, 0)
-        count = ceil(spare / (side * (1 - _OVERLAP))) + 1
-        return np.linspace(0, spare, count).round().astype(int).tolist()
-
-    corners = [(x, y) for y in starts(height) for x in starts(width)]
-    return [(x, y, min(x + side, width), min(y + side, height)) for x, y in corners]
 
 
 def join(tiles: Sequence[Tile], in_tiles: Sequence[Sequence[Instance]]) -> list[Instance]:
@@ -35,7 +21,7 @@ def join(tiles: Sequence[Tile], in_tiles: Sequence[Sequence[Instance]]) -> list[
     found = [[_moved(i, tile) for i in items] for tile, items in zip(tiles, in_tiles, strict=True)]
     interiors = _interiors(np.array(tiles, float))  # [tiles, 4]
     objects = DisjointSet((t, n) for t, items in enumerate(found) for n in range(len(items)))
-    for first, second in combinations([t for t, items in enumerate(found) if items], 2):
+    for first, second in _neighbours(tiles, [t for t, items in enumerate(found) if items]):
         (a, b, c, d), (e, f, g, h) = tiles[first], tiles[second]
         shared = (max(a, e), max(b, f), min(c, g), min(d, h))
         if shared[0] < shared[2] and shared[1] < shared[3]:
@@ -53,6 +39,15 @@ def join(tiles: Sequence[Tile], in_tiles: Sequence[Sequence[Instance]]) -> list[
         elif not _holds(interiors, parts[0].box).any():  # else a sliver of what another tile saw
             joined.append(parts[0])
     return joined
+
+
+def _neighbours(tiles: Sequence[Tile], numbers: list[int]) -> Iterator[tuple[int, int]]:
+    """The pairs whose rows overlap. Tiles come row by row."""
+    for place, first in enumerate(numbers, start=1):
+        for second in numbers[place:]:
+            if tiles[second][1] >= tiles[first][3]:
+                break
+            yield first, second
 
 
 def _moved(item: Instance, tile: Tile) -> Instance:
