@@ -37,8 +37,9 @@ def main() -> None:
     for name, labels in _LABELS.items():
         for count in (10_000, 100_000):
             with TemporaryDirectory() as folder:
+                seconds = seconds_to_check(Path(folder), count, *labels)
                 print(
-                    f"{name}, {count:,} files: {seconds_to_check(Path(folder), count, *labels):.1f} s",
+                    f"{name}, {count:,} files: {seconds:.1f} s",
                     flush=True,
                 )
 

@@ -4,7 +4,8 @@ from pathlib import Path
 
 SCORERS = ("pycocotools", "hotcoco")
 CHECKPOINT_LAYOUTS = ("swin-det", "mmdet", "official")
-EXPORT_PARTS = ("backbone", "detector")
+EXPORT_PARTS = ("backbone", "detector", "end-to-end")
+LABEL_OUTPUTS = ("coco", "yolo", "labelme", "csv")
 DEFAULT_SCORE = 0.3
 COCO_MAX_DETECTIONS = 100
 

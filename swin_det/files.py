@@ -4,12 +4,13 @@ import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
 from filelock import FileLock, Timeout
 
-from swin_det.errors import InputError, RunError
+from swin_det.errors import InputError, RunError, tell
 
 _BAD_PATH = ("EACCES", "EPERM", "EROFS", "ENOENT", "EEXIST", "EISDIR", "ENOTDIR", "ENAMETOOLONG")
 
@@ -46,6 +47,14 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def set_aside(path: Path) -> None:
+    """Rename what is there, if anything, and say so."""
+    if path.exists():
+        names = (path.with_stem(f"{path.stem}_before_{number}") for number in count(1))
+        earlier = path.rename(next(name for name in names if not name.exists()))
+        tell(f"The earlier {path.name} is now {earlier}.")
 
 
 def _sync_folder(folder: Path) -> None:

@@ -1,5 +1,6 @@
 # Named pieces, for configs that inherit a whole detector, recipe and all, from mmdet.
 custom_imports = dict(imports=["swin_det"])
+auto_workers = 2  # a loader that still has mmdet's num_workers=2 follows the cores at hand
 
 swin_t = dict(
     type="SwinBackbone",

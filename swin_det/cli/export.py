@@ -10,8 +10,10 @@ from swin_det.constants import EXPORT_PARTS
 def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("source", metavar="CONFIG_OR_CHECKPOINT")
     parser.add_argument("target", metavar="OUT.onnx")
-    text = "default: a config's backbone, or a checkpoint's detector"
+    text = "end-to-end also resizes and thresholds; default: a config's backbone, else the detector"
     parser.add_argument("--part", choices=EXPORT_PARTS, help=text)
+    flags.add_image_size(parser, "default: the size used in training")
+    flags.add_max_detections(parser)
     flags.add_config_option(parser)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from swin_det.cli.printing import print_scores
+from swin_det.errors import printable
 
 
 def run_job(job: Callable[..., Any], local_rank: object, **options: Any) -> None:
@@ -15,6 +16,8 @@ def run_job(job: Callable[..., Any], local_rank: object, **options: Any) -> None
     metrics = job(**options)
     if is_main_process():
         print_scores(metrics)
+        for line in getattr(metrics, "summary", ()):
+            print(printable(line))
     if is_distributed():
         destroy_process_group()
 

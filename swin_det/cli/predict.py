@@ -1,12 +1,13 @@
 """Draw and list what a checkpoint finds in images and videos."""
 
 import sys
-from argparse import ArgumentParser
+from argparse import ArgumentParser, ArgumentTypeError
 from pathlib import Path
 from typing import Any
 
 from swin_det.cli import flags
-from swin_det.constants import DEFAULT_SCORE
+from swin_det.cli.printing import table
+from swin_det.constants import DEFAULT_SCORE, LABEL_OUTPUTS
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -14,7 +15,14 @@ def add_flags(parser: ArgumentParser) -> None:
     flags.add_checkpoint(parser)
     add("inputs", nargs="+", metavar="INPUT", help="images, folders or videos")
     add("--out", type=Path, required=True, metavar="DIR")
-    add("--score", type=float, default=DEFAULT_SCORE, help="minimum score; default: %(default)s")
+    text = "minimum score, or auto for the one that validation chose; default: %(default)s"
+    add("--score", type=_score, default=DEFAULT_SCORE, help=text)
+    text = "also write the results as data sets to correct and train on, or as a table"
+    add("--save", nargs="+", action="extend", choices=LABEL_OUTPUTS, default=[], help=text)
+    add("--classes", nargs="+", action="extend", metavar="NAME", help="keep only these")
+    text = "drop the weaker of two boxes that overlap by more than this; default: the model's"
+    add("--nms-iou", type=float, metavar="IOU", help=text)
+    add("--agnostic-nms", action="store_true", help="do so whatever their classes")
     text = "cut images into tiles of this side, or 0 for none; default: as in training"
     add("--tile", type=int, metavar="SIZE", help=text)
     add("--batch-size", type=flags.count, metavar="N", help="default: 4 on a GPU, else 1")
@@ -25,11 +33,27 @@ def add_flags(parser: ArgumentParser) -> None:
     flags.add_config_option(parser)
 
 
+def _score(text: str) -> float | str:
+    try:
+        return text if text == "auto" else float(text)
+    except ValueError:
+        raise ArgumentTypeError(f"{text!r} is neither a number nor auto") from None
+
+
 def run(**options: Any) -> None:
+    from swin_det.inference.label_writers import WRITERS
     from swin_det.inference.predict import predict
     from swin_det.inference.results import RESULTS
 
-    images, objects, skipped = predict(**options)
-    print(f"Images: {images}. Objects: {objects}. See {options['out'] / RESULTS}")
-    if skipped:
-        print(f"Files that were skipped, in whole or in part: {skipped}", file=sys.stderr)
+    done, out = predict(**options), options["out"]
+    if done.counts:
+        print(table(["Class", "Objects"], [[name, str(n)] for name, n in done.counts.items()]))
+    print(f"Images: {done.images}. Objects: {sum(done.counts.values())}. See {out / RESULTS}")
+    print(
+        f"Minimum score: {done.score}. Speed: {done.images / done.seconds:.3g} images/s, with "
+        f"{1000 * done.model_seconds / done.images:.0f} ms of each in the model."
+    )
+    for name in dict.fromkeys(options["save"]):
+        print(f"Saved {out / WRITERS[name].NAME}")
+    if done.skipped:
+        print(f"Files that were skipped, in whole or in part: {done.skipped}", file=sys.stderr)

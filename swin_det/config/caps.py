@@ -19,7 +19,7 @@ _BEFORE_NMS, _PROPOSALS = 10, 5
 
 def cap_of(model: Any) -> int | None:
     """The most detections that the model of this config gives for one image."""
-    final = _final_nodes(model.get("test_cfg"))
+    final = final_nodes(model.get("test_cfg"))
     caps = [node[key] for node in final for key in node.keys() & _FINAL_CAPS if node[key] > 0]
     return min([*caps, *filter(None, [query_count(model)])], default=None)
 
@@ -34,7 +34,7 @@ def lift_caps(test_cfg: Any, count: int, queries: int | None) -> None:
     """Set the last cap to `count`. If that raises it, raise the earlier ones in proportion."""
     if not isinstance(count, int) or count < 1:
         raise InputError(f"--max-detections is a whole number above 0, not {count!r}.")
-    final = [(node, key) for node in _final_nodes(test_cfg) for key in node.keys() & _FINAL_CAPS]
+    final = [(node, key) for node in final_nodes(test_cfg) for key in node.keys() & _FINAL_CAPS]
     is_raised = any(0 < node[key] < count for node, key in final)
     for node, key in final:
         is_query_inst = queries and "mask_thr_binary" in node  # which needs a box for each query
@@ -87,5 +87,5 @@ def describe_cap(model: Any, most_objects: int) -> str | None:
     return f"An image has {most_objects} objects, and the model finds at most {cap}. {remedy}"
 
 
-def _final_nodes(test_cfg: Any) -> Iterable[dict[str, Any]]:
+def final_nodes(test_cfg: Any) -> Iterable[dict[str, Any]]:
     return nested_dicts((test_cfg or {}).get("rcnn") or test_cfg)

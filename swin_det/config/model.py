@@ -10,7 +10,7 @@ from mmengine.dist import is_distributed
 from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import DefaultScope
 
-from swin_det.compat import transformers_tokenizers
+from swin_det.compat import transformers_bert
 from swin_det.config.classes import set_class_count
 from swin_det.config.loading import config_errors, nested_dicts
 from swin_det.config.vetting import type_name
@@ -36,10 +36,11 @@ def build_model(model: dict[str, Any], scope: str | None = None) -> Any:
     teacher = model.get("teacher_config")  # mmdet's own give it from the root of its repository
     if isinstance(teacher, str) and not Path(teacher).exists():
         model["teacher_config"] = str(mmdet_configs().parent / teacher)
-    if "language_model" in model:
-        transformers_tokenizers.restore_batch_encode_plus()
     with DefaultScope.overwrite_default_scope(scope or "mmdet"):
-        return MODELS.build(model)
+        built = MODELS.build(model)
+    if type_name(model.get("language_model") or {}) == "BertModel":
+        transformers_bert.adapt(built.language_model)
+    return built
 
 
 def build_for_inference(cfg: Config, source: object) -> Any:

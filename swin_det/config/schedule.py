@@ -1,6 +1,7 @@
 """Fit a config's recipe to another length of run."""
 
-from math import ceil
+from math import ceil, sqrt
+from typing import Any
 
 from mmengine.config import Config
 
@@ -8,6 +9,7 @@ from swin_det.config.loading import nested_dicts
 from swin_det.errors import InputError
 
 _EPOCHS = ("switch_epoch", "begin_epoch", "val_begin", "save_begin")
+_USUAL_IMAGES, _MIN_EPOCHS, _VALIDATIONS = 64, 6, 4  # for `auto_epochs`
 _MAX_WARM_UP = 0.1  # of a run's steps
 _MIN_WARM_UP_STEPS = 2  # mmengine's linear ramp never leaves its start in one
 
@@ -27,6 +29,29 @@ def set_epochs(cfg: Config, epochs: int) -> None:
             scheduler["end"] = max(scheduler["end"], scheduler.get("begin", 0) + shortest)
     for settings in (cfg.train_cfg, *_hooks(cfg)):
         _stretch_epochs(settings, epochs, before)
+
+
+def fit_length(cfg: Config, images: int, given: int | None, resumed: Any) -> str | None:
+    """`auto_epochs` is the length for 64 images. Unless `max_epochs` was changed from it, the steps
+    grow with the root of the number of images. `resumed` is the config of a run that goes on."""
+    usual, note = cfg.get("auto_epochs"), None
+    if not usual or "max_epochs" not in cfg.train_cfg:
+        return None
+    if given is None and images and cfg.train_cfg.max_epochs == usual:
+        fitted = max(
+            round(usual * sqrt(_USUAL_IMAGES / max(images, _USUAL_IMAGES / 4))), _MIN_EPOCHS
+        )
+        set_epochs(cfg, (resumed or {}).get("train_cfg", {}).get("max_epochs", fitted))
+        note = (
+            f"{images} images get {cfg.train_cfg.max_epochs} epochs; --epochs sets another length."
+        )
+    for settings, key in (
+        (cfg.train_cfg, "val_interval"),
+        (cfg.default_hooks.checkpoint, "interval"),
+    ):
+        if settings.get(key) == usual // _VALIDATIONS:
+            settings[key] = ceil(cfg.train_cfg.max_epochs / _VALIDATIONS)
+    return note
 
 
 def _hooks(cfg: Config) -> list[dict]:

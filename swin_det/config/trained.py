@@ -34,6 +34,11 @@ def read_detector(source: str | Path) -> Checkpoint:
             f"{source} is a config, and a checkpoint is wanted here: a .pth file, or a name from "
             "`swin-det models`."
         )
+    if str(source).lower().endswith(".onnx"):
+        raise InputError(
+            f"{source} is an ONNX file, and a checkpoint is wanted here. To score an end-to-end "
+            "file, run `swin-det predict --score 0.05 --ids LABELS.json`, then `swin-det eval`."
+        )
     checkpoint = read_checkpoint(source)
     if checkpoint.published:  # some files list no classes, and panoptic ones list stuff too
         checkpoint.meta["dataset_meta"] = dict(classes=COCO_NAMES)
@@ -136,6 +141,7 @@ def _for_testing(own: Config, checkpoint: Checkpoint) -> Config:
     sampler = dict(type="DefaultSampler", shuffle=False)
     parts = dict(
         default_scope="mmdet",
+        auto_workers=2,
         model=model,
         test_cfg=dict(type="TestLoop"),
         test_dataloader=dict(dataset=dataset, sampler=sampler, batch_size=1, num_workers=2),

@@ -4,6 +4,7 @@ import struct
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from io import BufferedReader, BytesIO
 from math import ceil
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, cast
@@ -49,9 +50,10 @@ def read_header(path: Path, extra_bands: bool = False) -> Header:
 
 
 def read_image(
-    path: Path, as_stored: bool = False, value_range: ValueRange | None = None
+    path: Path | bytes, as_stored: bool = False, value_range: ValueRange | None = None
 ) -> np.ndarray:
-    """[H, W, 3] RGB bytes, turned upright unless `as_stored`. `value_range` is for deep images."""
+    """[H, W, 3] RGB bytes, turned upright unless `as_stored`. `value_range` is for deep images.
+    `path` may be a file's contents."""
     with _opened(path) as image:
         return to_rgb(image, as_stored, value_range)
 
@@ -156,10 +158,10 @@ def _in_pillow(file: BinaryIO, start: bytes) -> Iterator[Image.Image]:
 
 
 @contextmanager
-def _opened(path: Path, extra_bands: bool = False) -> Iterator[Image.Image | Tiff]:
+def _opened(path: Path | bytes, extra_bands: bool = False) -> Iterator[Image.Image | Tiff]:
     image: Image.Image | Tiff
     try:
-        with path.open("rb") as file:
+        with path.open("rb") if isinstance(path, Path) else BufferedReader(BytesIO(path)) as file:
             start = file.peek(12)[:12]
             is_tiff = start.startswith(tiff.SIGNATURES)
             with tiff.opened(file) if is_tiff else _in_pillow(file, start) as image:
@@ -171,7 +173,8 @@ def _opened(path: Path, extra_bands: bool = False) -> Iterator[Image.Image | Tif
         reason = getattr(error, "strerror", None) or str(error)
         if isinstance(error, UnidentifiedImageError):
             reason = "not in a known image format"
-        message = f"Cannot read the image {str(path)!r}: {reason}. Replace it, or leave it out."
+        name = repr(str(path)) if isinstance(path, Path) else f"of {len(path)} bytes"
+        message = f"Cannot read the image {name}: {reason}. Replace it, or leave it out."
         raise ImageError(message, reason) from error
 
 

@@ -29,13 +29,17 @@ _VIDEOS = ".mp4 .m4v .mov .avi .mkv .webm .mpg .mpeg .wmv".split()  # noqa: SIM9
 _KEPT_SUFFIXES = (".jpg", ".jpeg", ".png", ".mp4")
 
 
+def is_video(path: Path) -> bool:
+    return path.suffix.lower() in _VIDEOS
+
+
 class Media(NamedTuple):
     path: Path
     name: str  # its path below the folder that all the inputs share, so no two are alike
 
     @property
     def is_video(self) -> bool:
-        return self.path.suffix.lower() in _VIDEOS
+        return is_video(self.path)
 
     @property
     def drawn_name(self) -> str:
@@ -44,18 +48,18 @@ class Media(NamedTuple):
         return self.name + (".mp4" if self.is_video else ".jpg")
 
 
-def find_media(inputs: Sequence[str | Path], out: Path) -> list[Media]:
+def find_media(inputs: Sequence[str | Path], out: Path | None = None) -> list[Media]:
     """In order. Folders are searched to any depth, except `out`."""
     given = [Path(os.path.abspath(Path(path).expanduser())) for path in inputs]  # noqa: PTH100 (resolving links would rename them)
     files: dict[Path, None] = {}
     for path in given:
         if not path.exists():
             raise InputError(f"There is no file or folder {path}.")
-        holds_out = out.resolve().is_relative_to(path.resolve()) and out.resolve() != path.resolve()
+        skipped = out.resolve() if out and path.resolve() in out.resolve().parents else None
         found = [
             Path(folder, name)
             for folder, names in walk_files(path)
-            if not (holds_out and Path(folder).resolve().is_relative_to(out.resolve()))
+            if not (skipped and Path(folder).resolve().is_relative_to(skipped))
             for name in names
             if Path(name).suffix.lower() in (*IMAGE_SUFFIXES, *_VIDEOS)
         ]
@@ -64,10 +68,14 @@ def find_media(inputs: Sequence[str | Path], out: Path) -> list[Media]:
         files.update(dict.fromkeys(found or [path]))
     root = os.path.commonpath([path if path.is_dir() else path.parent for path in given])
     media = [Media(file, file.relative_to(root).as_posix()) for file in files]
+    if out is not None:
+        _refuse_overwriting(media, out)
+    return media
 
-    taken = {file.resolve() for file in files}
+
+def _refuse_overwriting(media: list[Media], out: Path) -> None:
+    taken = {item.path.resolve() for item in media}
     for item in media:
         if (target := (out / item.drawn_name).resolve()) in taken:
             raise InputError(f"Drawing {item.path} would overwrite {target}. Choose another --out.")
         taken.add(target)
-    return media

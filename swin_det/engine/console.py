@@ -1,7 +1,9 @@
 """What a run shows: a progress bar on a terminal, and plain lines elsewhere."""
 
 import logging
+import re
 import sys
+from functools import partial
 from io import TextIOWrapper
 from typing import Any
 
@@ -10,8 +12,7 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 from tqdm import tqdm
 
-from swin_det.evaluation.coco import KINDS
-from swin_det.evaluation.tables import set_prefixes
+from swin_det.evaluation.tables import headlines
 
 # How mmengine's long or routine records begin. They go to the log file alone.
 _FILE_ONLY = (
@@ -56,6 +57,13 @@ def _is_for_console(record: logging.LogRecord) -> bool:
     return not (text.startswith(_FILE_ONLY) or text.endswith("requires_grad=False"))
 
 
+def _add_total(epochs: int, record: logging.LogRecord) -> bool:
+    """mmengine gives the step out of the epoch's, but not the epoch out of the run's."""
+    if isinstance(record.msg, str):
+        record.msg = re.sub(r"^(Epoch\(train\) +\[\d+)\]", rf"\1/{epochs}]", record.msg)
+    return True
+
+
 class _AboveBars:
     def write(self, text: str) -> None:
         tqdm.write(text, sys.stdout, end="")
@@ -76,6 +84,7 @@ class ProgressHook(Hook):
             self._bars.pop().close()
 
     def before_train(self, runner: Runner) -> None:
+        runner.logger.addFilter(partial(_add_total, runner.max_epochs))
         self._bars.append(progress_bar(runner.max_iters, "step", initial=runner.iter, smoothing=0))
 
     def after_train_iter(
@@ -107,14 +116,8 @@ class ProgressHook(Hook):
 
     def after_val_epoch(self, runner: Runner, metrics: dict[str, Any] | None = None) -> None:
         self._bars.pop().close()
-        scores = metrics or {}
-        for prefix in (prefixes := set_prefixes(scores)):
-            aps = {
-                title.lower(): scores.get(f"{prefix}{kind}_mAP") for kind, title in KINDS.items()
-            }
-            name = f" of {prefix.rstrip('/')}" * (len(prefixes) > 1)
-            if shown := [f"{title} AP {ap:.3f}" for title, ap in aps.items() if ap is not None]:
-                runner.logger.info(f"Validation{name} after step {runner.iter}: {', '.join(shown)}")
+        for name, scores in headlines(metrics or {}):
+            runner.logger.info(f"Validation{name} after step {runner.iter}: {scores}")
 
     def after_test_epoch(self, runner: Runner, metrics: dict[str, Any] | None = None) -> None:
         self.close()

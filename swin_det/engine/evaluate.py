@@ -14,6 +14,7 @@ from swin_det.config.classes import COCO_NAMES, set_classes
 from swin_det.config.data import metrics_of, set_data, set_scoring, settle_data
 from swin_det.config.loading import default_work_dir, merge_options, require_keys
 from swin_det.config.trained import config_for, read_detector
+from swin_det.config.workers import fit_workers
 from swin_det.constants import DEFAULT_SCORE
 from swin_det.data.annotations import Annotations
 from swin_det.data.holdout import fingerprint
@@ -27,6 +28,7 @@ from swin_det.engine.process import lock_work_dir, running_on
 from swin_det.engine.runner import SwinDetRunner
 from swin_det.errors import InputError
 from swin_det.evaluation.coco import Metrics
+from swin_det.evaluation.matches import find_mistakes
 from swin_det.files import writing_to
 from swin_det.plugin.amp import fp32_predictions
 from swin_det.plugin.checkpoint_hook import without_timings, write_metrics
@@ -87,6 +89,7 @@ def evaluate(
             notes.warn(note)
         if max_detections is not None:
             set_max_detections(cfg, max_detections)
+        fit_workers(cfg)
         merge_options(cfg, cfg_options)
 
         _keep_only_testing(cfg)
@@ -134,7 +137,10 @@ def _run(
         comparison = _beside_published(metrics, len(evaluation.truth.images), published)
         notes.info(comparison)
         runner.logger.info(comparison)
-    runner.write_report(evaluation, metrics, notes)
+    summary = [find_mistakes(evaluation).advice] if evaluation else []
+    for line in summary:
+        runner.logger.info(line)
+    runner.write_report(evaluation, metrics, notes, summary)
     if show_dir is not None and evaluation is not None and is_main_process():
         draw_every_image(evaluation, show_dir, DEFAULT_SCORE)
     return metrics

@@ -1,5 +1,6 @@
 """Find before the first step what would fail later, or under another name."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -35,6 +36,13 @@ def rehearse(runner: Runner) -> None:
     model = unwrapped(runner.model)
     was_training = model.training
     model.eval()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* weights are random until")  # they are loaded next
+        _rehearse(runner, model)
+    model.train(was_training)
+
+
+def _rehearse(runner: Runner, model: Any) -> None:
     _require_fitting_neck(model, runner.cfg.model)
     # An untrained model may find nothing to suppress.
     for node in nested_dicts(runner.cfg.model) if mmcv_ops.is_supplied() else ():
@@ -48,7 +56,6 @@ def rehearse(runner: Runner) -> None:
                 sample["inputs"] = sample["inputs"][:side, :side]
             with in_tiles(model, runner.cfg, "val"), compact_masks(model, as_rle):
                 model.val_step(loader.collate_fn([sample]))
-    model.train(was_training)
 
 
 def _require_fitting_neck(model: Any, model_cfg: Any) -> None:

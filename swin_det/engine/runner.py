@@ -1,7 +1,7 @@
 """mmengine's runner, with strict and safe loading, exact resuming and a quiet console."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import Any
 from uuid import uuid4
 
 from mmengine.config import Config
-from mmengine.dist import all_gather_object, master_only
+from mmengine.dist import all_gather_object, broadcast, is_main_process, master_only
 from mmengine.logging import MessageHub, MMLogger
 from mmengine.runner import BaseLoop, Runner
 from mmengine.visualization import Visualizer
@@ -23,6 +23,7 @@ from swin_det.config.model import build_model
 from swin_det.config.replaced import options_without_effect
 from swin_det.data.splits import RunData
 from swin_det.engine import cpu_processes
+from swin_det.engine.batch_picture import BatchPictureHook
 from swin_det.engine.console import ProgressHook, tidy_log
 from swin_det.engine.faults import PREDICTING_REMEDY, TRAINING_REMEDY, explaining_faults, unwrapped
 from swin_det.engine.history import HistoryHook
@@ -31,13 +32,14 @@ from swin_det.engine.large_masks import DumpResults, as_rle, compact_masks
 from swin_det.engine.loading import backbones_of, load_every_weight, start_from
 from swin_det.engine.loops import RESUMABLE_LOOPS, LoopHook
 from swin_det.engine.notes import Notes
-from swin_det.engine.process import describe_device
+from swin_det.engine.process import describe_device, overriding
 from swin_det.engine.tiling import in_tiles
 from swin_det.errors import InputError
 from swin_det.evaluation.coco import Evaluation, Metrics
-from swin_det.plugin.checkpoint_hook import LAST, save_numbered
+from swin_det.plugin.checkpoint_hook import BEST, LAST, Best, LastAndBestHook, save_numbered
+from swin_det.plugin.metric import evaluation_of
 from swin_det.reporting.report import REPORT, write_report
-from swin_det.weights.checkpoint import Checkpoint
+from swin_det.weights.checkpoint import Checkpoint, read_checkpoint
 
 from mmdet.evaluation import CocoMetric
 from mmdet.models import FPN
@@ -52,12 +54,13 @@ class _LiteralConfig(Config):
 
 
 class SwinDetRunner(Runner):
+    best: Best | None = None  # once it has trained, on the first process
     _checkpoint: Checkpoint | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._history, self._progress = HistoryHook(), ProgressHook()
-        for hook in (self._history, self._progress, LoopHook()):
+        for hook in (self._history, self._progress, BatchPictureHook(), LoopHook()):
             self.register_hook(hook)
 
     @classmethod
@@ -94,7 +97,26 @@ class SwinDetRunner(Runner):
             in_tiles(unwrapped(self.model), self.cfg, "val"),
             explaining_faults(TRAINING_REMEDY),
         ):
-            return super().train()
+            model = super().train()
+            self.best = self._scored_best()
+            return model
+
+    def _scored_best(self) -> Best | None:
+        """If `best.pth` dates from before a resume, validate it again, for its detections."""
+        best = next((hook.best for hook in self.hooks if isinstance(hook, LastAndBestHook)), None)
+        latest = evaluation_of(self.val_evaluator) if best and self.val_loop else None
+        if best and best.step == self.iter:
+            best = best._replace(evaluation=latest)
+        if not any(all_gather_object(bool(best and latest and not best.evaluation))):
+            return best
+        model = unwrapped(self.model)
+        if is_main_process():  # other machines may not see the file
+            load_every_weight(model, read_checkpoint(Path(self.work_dir, BEST)))
+        for weight in model.state_dict().values():
+            broadcast(weight)
+        with overriding(self, "call_hook", lambda *_, **__: None):  # it is no part of the run
+            self.val_loop.run()
+        return best and best._replace(evaluation=evaluation_of(self.val_evaluator))
 
     def test(self) -> dict[str, Any]:
         with (
@@ -216,10 +238,14 @@ class SwinDetRunner(Runner):
         return contents
 
     @master_only
-    def write_report(self, evaluation: Evaluation | None, metrics: Metrics, notes: Notes) -> None:
+    def write_report(
+        self, evaluation: Evaluation | None, metrics: Metrics, notes: Notes, summary: Sequence[str]
+    ) -> None:
         title, texts = Path(self.cfg.filename or "swin-det").stem, [text for _, text in notes]
         texts += filter(None, [evaluation.cap_warning if evaluation else None])
-        write_report(Path(self.work_dir), title, texts, metrics, self._history.curves, evaluation)
+        write_report(
+            Path(self.work_dir), title, texts, metrics, self._history.curves, evaluation, summary
+        )
         self.logger.info(f"Wrote {Path(self.work_dir, REPORT)}")
 
 

@@ -17,6 +17,7 @@ from swin_det.config.loading import default_work_dir, load_config, merge_options
 from swin_det.config.replaced import fall_back_to_fp32, use_own_checkpoints
 from swin_det.config.start import fit_to_start, use_start_recipe
 from swin_det.config.trained import read_detector
+from swin_det.config.workers import fit_workers
 from swin_det.data import tiles
 from swin_det.data.holdout import fingerprint
 from swin_det.data.identity import Identity
@@ -25,13 +26,14 @@ from swin_det.data.images import find_range
 from swin_det.data.source import DataSource
 from swin_det.data.splits import RunData, Split, read_data
 from swin_det.engine.notes import Notes
+from swin_det.engine.outcome import Outcome, summarize
 from swin_det.engine.process import lock_work_dir, rank_and_count, running_on
 from swin_det.engine.rehearsal import rehearse, require_class_count
 from swin_det.engine.resuming import check_resumable, checkpoint_to_resume, restore_seed
 from swin_det.engine.runner import SwinDetRunner
 from swin_det.errors import InputError
 from swin_det.evaluation.coco import Metrics
-from swin_det.plugin.checkpoint_hook import LAST, METRICS
+from swin_det.plugin.checkpoint_hook import BEST, LAST, METRICS, Best
 from swin_det.plugin.metric import evaluation_of
 from swin_det.weights.checkpoint import Checkpoint
 
@@ -100,6 +102,7 @@ def train(
             notes.warn(note)
         if source and masks.drop_stuff(cfg):
             notes.warn("--data has no stuff maps, so the model's semantic branch is left out.")
+        fit_workers(cfg)
         merge_options(cfg, options)
         use_own_checkpoints(cfg)
         if warning := fall_back_to_fp32(cfg):
@@ -108,6 +111,11 @@ def train(
             source.keep_out(folder)
         splits = settle_data(cfg, ("train", "val"), splits, leniency)
         _fit_to_images(cfg, splits, tile or cfg.get("tile"), start, notes)
+
+        if not any(key.startswith(("train_cfg", "param_scheduler")) for key in options):
+            images_in_epoch = _count_images(cfg, splits["train"])
+            if note := schedule.fit_length(cfg, images_in_epoch, epochs, start and start.config):
+                notes.info(note)
 
         if start is None and (first := start_from or cfg.get("load_from")):
             start, cfg.load_from = read_detector(first), str(first)
@@ -130,17 +138,22 @@ def train(
         return _run(runner, notes)
 
 
-def _run(runner: SwinDetRunner, notes: Notes) -> Metrics:
+def _run(runner: SwinDetRunner, notes: Notes) -> Outcome:
     runner.train()
-    metrics: Metrics = {}
-    evaluation = None
+    outcome, evaluation, folder = Outcome(), None, Path(runner.work_dir)
     if runner.val_loop is not None:
         barrier()
-        file, evaluation = Path(runner.work_dir, METRICS), evaluation_of(runner.val_evaluator)
-        metrics = json.loads(file.read_bytes()) if file.exists() else {}
-    notes.info(f"The scores are those of {LAST}, at step {runner.iter} with seed {runner.seed}.")
-    runner.write_report(evaluation, metrics, notes)
-    return metrics
+        evaluation = evaluation_of(runner.val_evaluator)
+        outcome |= (
+            json.loads((folder / METRICS).read_bytes()) if (folder / METRICS).exists() else {}
+        )
+    name, best = (
+        (BEST, runner.best) if runner.best else (LAST, Best(runner.iter, outcome, evaluation))
+    )
+    outcome.summary = summarize(folder / name, best, runner.max_iters)
+    notes.info(f"The scores are those of {name}, at step {best.step} with seed {runner.seed}.")
+    runner.write_report(best.evaluation, best.metrics, notes, outcome.summary)
+    return outcome
 
 
 def _set_recipe(
@@ -230,9 +243,12 @@ def _total_steps(cfg: Config, training: list[Split]) -> int:
     length = steps or cfg.train_cfg.get("max_epochs")
     if not all(isinstance(count, int | float) and count > 0 for count in (batch, length)):
         raise InputError(f"The batch size ({batch!r}) and run length ({length!r}) must be above 0.")
+    return steps or ceil(_count_images(cfg, training) / (batch * processes)) * length
+
+
+def _count_images(cfg: Config, training: list[Split]) -> int:
     labels, tile = [split.annotations for split in training], cfg.get("tile")
-    images = sum(len(list(tiles.crops_of(each, tile)) if tile else each.images) for each in labels)
-    return steps or ceil(images / (batch * processes)) * length
+    return sum(len(list(tiles.crops_of(each, tile)) if tile else each.images) for each in labels)
 
 
 def _prepare(cfg: Config, data: RunData, start: Checkpoint | None, notes: Notes) -> SwinDetRunner:

@@ -1,31 +1,61 @@
 """Pair detections with labels by their boxes, whatever the class, to show where a model errs."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
+from math import floor
 from typing import NamedTuple
 
 import numpy as np
 from pycocotools import mask as rle
 
+from swin_det.constants import DEFAULT_SCORE
 from swin_det.data.values import Id, Record
 from swin_det.evaluation.coco import Evaluation
 
 MATCH_IOU = 0.5
-_SCORE_WITHOUT_HITS = 0.3
+MISSED, FALSE, WRONG_CLASS = "missed", "false", "wrong class"
+_DECIMALS = range(2, 10)
+
+
+class Rates(NamedTuple):
+    """Of the detections that reach each score, the highest score first. All are [scores]."""
+
+    scores: np.ndarray
+    precision: np.ndarray
+    recall: np.ndarray
+    f1: np.ndarray
 
 
 @dataclass(frozen=True)
 class Mistakes:
     threshold: float  # the score that gives the best F1; weaker detections do not count
+    rates: Rates
     confusion: np.ndarray  # [labelled class, detected class], each with a last entry for "none"
+    verdicts: dict[int, str]  # by the `id()` of each label or detection that is part of a mistake
     by_image: dict[Id, int]  # misses, false positives and wrong classes
     lowest_iou: dict[Id, float]  # of an image's pairs; it ranks those with as many mistakes
+
+    @property
+    def advice(self) -> str:
+        right = self.confusion.trace()
+        if not right:
+            return "No detection is right yet, so there is no best threshold."
+        labelled, detected = self.confusion[:-1].sum(), self.confusion[:, :-1].sum()
+        return (
+            f"The best threshold is {self.threshold}: {detected} detections for {labelled} "
+            f"objects, with precision {right / detected:.2f}, recall {right / labelled:.2f} "
+            f"and F1 {2 * right / (labelled + detected):.2f}."
+        )
 
 
 class _Pair(NamedTuple):
     label: Record | None
     detection: Record | None
     overlap: float = 1.0
+
+    @property
+    def score(self) -> float:
+        return self.detection["score"] if self.detection else -np.inf
 
 
 def find_mistakes(evaluation: Evaluation) -> Mistakes:
@@ -35,26 +65,31 @@ def find_mistakes(evaluation: Evaluation) -> Mistakes:
     for item in sorted(evaluation.detections, key=lambda item: -item["score"]):
         found[item["image_id"]].append(item)
 
-    # Image, score, labelled class and detected class. A miss scores -inf.
-    pairs: list[tuple[Id, float, int, int]] = []
-    lowest = {image["id"]: 1.0 for image in truth.images}
-    for key, items in truth.by_image().items():
-        labels = [item for item in items if item["category_id"] in label_of]
-        for label, detection, overlap in _pair(labels, found[key]):
-            lowest[key] = min(lowest[key], overlap)
-            labelled = label_of[label["category_id"]] if label else none
-            detected = label_of[detection["category_id"]] if detection else none
-            pairs.append((key, detection["score"] if detection else -np.inf, labelled, detected))
-    threshold = _best_threshold(np.array([pair[1:] for pair in pairs]).reshape(-1, 3), none)
+    def classes_of(pair: _Pair) -> list[int]:
+        return [label_of[item["category_id"]] if item else none for item in pair[:2]]
 
-    confusion = np.zeros((none + 1, none + 1), int)
-    by_image = {image["id"]: 0 for image in truth.images}
-    for key, score, labelled, detected in pairs:
-        detected = detected if score >= threshold else none
-        if not labelled == detected == none:
-            confusion[labelled, detected] += 1
-            by_image[key] += labelled != detected
-    return Mistakes(threshold, confusion, by_image, lowest)
+    pairs = {
+        key: _pair([item for item in items if item["category_id"] in label_of], found[key])
+        for key, items in truth.by_image().items()
+    }
+    rows = [(pair.score, *classes_of(pair)) for each in pairs.values() for pair in each]
+    rates = _rates(np.reshape(rows, (-1, 3)), none)
+    threshold = _best_threshold(rates)
+
+    confusion, verdicts = np.zeros((none + 1, none + 1), int), {}
+    counts: Counter[Id] = Counter()
+    for key, each in pairs.items():
+        for pair in each:
+            pair = pair if pair.score >= threshold else pair._replace(detection=None)
+            (labelled, detected), items = classes_of(pair), [item for item in pair[:2] if item]
+            confusion[labelled, detected] += bool(items)
+            if labelled != detected:
+                counts[key] += 1
+                verdict = MISSED if detected == none else FALSE if labelled == none else WRONG_CLASS
+                verdicts |= dict.fromkeys(map(id, items), verdict)
+    lowest = {key: min((pair.overlap for pair in each), default=1.0) for key, each in pairs.items()}
+    by_image = {key: counts[key] for key in pairs}
+    return Mistakes(threshold, rates, confusion, verdicts, by_image, lowest)
 
 
 def _pair(labels: list[Record], found: list[Record]) -> list[_Pair]:
@@ -77,11 +112,22 @@ def _pair(labels: list[Record], found: list[Record]) -> list[_Pair]:
     return pairs + [_Pair(labels[index], None) for index in np.flatnonzero(free)]
 
 
-def _best_threshold(pairs: np.ndarray, none: int) -> float:
+def _rates(pairs: np.ndarray, none: int) -> Rates:
+    """`pairs` is [N, 3]: the score, the labelled class and the detected class."""
     scores, labelled, detected = pairs[np.argsort(-pairs[:, 0], kind="stable")].T
-    hits = np.cumsum(labelled == detected)
-    if not hits.any():
-        return _SCORE_WITHOUT_HITS
-    f1 = 2 * hits / (np.arange(1, len(hits) + 1) + (labelled != none).sum())
-    ends_a_tie = np.append(scores[1:] != scores[:-1], True)
-    return float(scores[(f1 * (ends_a_tie & (detected != none))).argmax()])
+    hits, kept = np.cumsum(labelled == detected), np.arange(1, len(pairs) + 1)
+    objects = (labelled != none).sum()
+    ends_a_tie = (scores != np.append(scores[1:], np.nan)) & (detected != none)
+    columns = (scores, hits / kept, hits / max(objects, 1), 2 * hits / (kept + objects))
+    return Rates(*(column[ends_a_tie] for column in columns))
+
+
+def _best_threshold(rates: Rates) -> float:
+    """A short number between the weakest score to keep and the next. It can be printed and typed
+    again, and still keeps the same detections."""
+    if not rates.f1.any():
+        return DEFAULT_SCORE
+    kept, *weaker = rates.scores[rates.f1.argmax() :][:2].tolist()
+    dropped = weaker[0] if weaker else floor(kept * 100) / 100 - 0.005  # nothing is known below
+    middles = (max(round((kept + dropped) / 2, decimals), 0.0) for decimals in _DECIMALS)
+    return next((middle for middle in middles if dropped < middle < kept), kept)

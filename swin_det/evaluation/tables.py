@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping
 
+import numpy as np
+
 from swin_det.data.masks import AREA_RANGES
-from swin_det.evaluation.coco import BY_CLASS, FIGURES, KINDS
+from swin_det.evaluation.coco import BY_CLASS, FIGURES, KINDS, Evaluation
 
 Table = list[list[str]]  # the first row is the heading
 
@@ -12,6 +14,16 @@ def set_prefixes(metrics: Mapping[str, object]) -> list[str]:
     """One for each set that was scored, such as "coco/"."""
     ends = [f"{kind}_mAP" for kind in KINDS]
     return list(dict.fromkeys(k.removesuffix(e) for k in metrics for e in ends if k.endswith(e)))
+
+
+def headlines(metrics: Mapping[str, float | None]) -> list[tuple[str, str]]:
+    """For each set, " of NAME" if there are several, and the like of "box AP 0.5, mask AP 0.4"."""
+    prefixes, lines = set_prefixes(metrics), []
+    for prefix in prefixes:
+        aps = {title.lower(): metrics.get(f"{prefix}{kind}_mAP") for kind, title in KINDS.items()}
+        if shown := [f"{title} AP {ap:.3f}" for title, ap in aps.items() if ap is not None]:
+            lines.append((f" of {prefix.rstrip('/')}" * (len(prefixes) > 1), ", ".join(shown)))
+    return lines
 
 
 def score_tables(metrics: Mapping[str, float | None]) -> list[Table]:
@@ -32,7 +44,7 @@ def _tables(metrics: Mapping[str, float | None], prefix: str, name: str) -> list
         for key, title, reason in rows:
             keys = [f"{prefix}{kind}_{key}" for kind in kinds]
             if all(name in metrics for name in keys):
-                cells = ["n/a" if metrics[k] is None else f"{metrics[k]:.3f}" for k in keys]
+                cells = [_cell(metrics[k]) for k in keys]
                 lines.append([title, *cells, reason if "n/a" in cells else ""])
         return lines if any(line[-1] for line in lines) else [line[:-1] for line in lines]
 
@@ -48,3 +60,21 @@ def _tables(metrics: Mapping[str, float | None], prefix: str, name: str) -> list
 def _reason(size: str) -> str:
     detail = f" is {size} ({AREA_RANGES[size]})" if size in AREA_RANGES else ""
     return f"no labelled object{detail}"
+
+
+def class_table(evaluation: Evaluation, confusion: np.ndarray) -> Table:
+    """A row for each class that is labelled or detected. See `Mistakes.confusion`."""
+    kinds = list(evaluation.precision)
+    heading = ["Class", "Labelled", "Detected", "Right", "Precision", "Recall"]
+    rows = [[*heading, *(f"{KINDS[kind]} AP" for kind in kinds)]]
+    counts = zip(confusion.sum(1), confusion.sum(0), confusion.diagonal(), strict=True)
+    for name, (labelled, detected, right) in zip(evaluation.classes, counts, strict=False):
+        rates = [right / total if total else None for total in (detected, labelled)]
+        rates += [evaluation.metrics[f"{kind}_{BY_CLASS}{name}"] for kind in kinds]
+        if labelled or detected:
+            rows.append([name, *map(str, (labelled, detected, right)), *map(_cell, rates)])
+    return rows
+
+
+def _cell(value: float | None) -> str:
+    return "n/a" if value is None else f"{value:.3f}"

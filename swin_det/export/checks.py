@@ -1,5 +1,6 @@
 """Compare an exported graph, run in onnxruntime, with the model in torch."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,12 @@ from torch import Tensor
 from swin_det.data.depth import ValueRange
 from swin_det.errors import RunError
 from swin_det.export.onnx_ops import swap_red_and_blue
+from swin_det.inference.detections import Detections
+from swin_det.inference.detector import Detector
+from swin_det.inference.onnx_finder import OnnxFinder
+from swin_det.inference.options import CapWarning
+from swin_det.inference.pixels import PixelReader
+from swin_det.inference.saved_model import SavedModel
 
 from mmdet.structures import DetDataSample
 
@@ -27,6 +34,12 @@ def noise_images(batch: int, channels: int, size: tuple[int, int]) -> Tensor:
     return 0.8 * blobs + 0.2 * torch.rand(batch, channels, *size, generator=generator)
 
 
+def noise_photo(reader: PixelReader, size: tuple[int, int]) -> np.ndarray:
+    """[H, W, channels] bytes."""
+    image = noise_images(1, reader.channels if reader.is_raw else 3, size)[0] * 255
+    return image.round().byte().permute(1, 2, 0).contiguous().numpy()
+
+
 def in_range(image: Tensor, value_range: ValueRange | None) -> Tensor:
     """The deep image that would be scaled to this one."""
     low, high = value_range or (0, 255)
@@ -40,7 +53,7 @@ def _run(session: Any, example: Tensor) -> list[np.ndarray]:
         raise _mismatch(example, f"it fails: {error}") from error
 
 
-def _mismatch(example: Tensor, detail: str) -> RunError:
+def _mismatch(example: Tensor | np.ndarray, detail: str) -> RunError:
     return RunError(f"The export was not kept: on an input of {list(example.shape)}, {detail}.")
 
 
@@ -80,22 +93,64 @@ def check_detector(
             _run(session, in_range(image, value_range)),
             result.pred_instances.numpy(),
         )
-        matched, count = _agreeing(actual, expected), max(len(expected), len(actual[0]), 1)
+        wanted = [expected.bboxes, expected.scores, expected.labels, expected.get("masks")]
+        matched, count = _agreeing(actual, wanted), max(len(expected), len(actual[0]), 1)
         if matched < _MIN_AGREEMENT * count:
             raise _mismatch(image, f"{matched} of {count} detections equal torch's")
         agreed, total = agreed + matched, total + count
     return f"{agreed} of {total} detections equal torch's"
 
 
-def _agreeing(actual: list[np.ndarray], expected: Any) -> int:
-    boxes, scores, labels, *masks = actual
+def sizes_around(long_side: int, short_side: int) -> list[tuple[int, int]]:
+    """A wide image that must shrink, and a tall one that must grow."""
+    return [
+        (round(short_side * 1.37), round(long_side * 1.23)),
+        (long_side // 2 + 1, short_side // 3 + 2),
+    ]
+
+
+def check_end_to_end(saved: SavedModel, contents: bytes, sizes: list[tuple[int, int]]) -> str:
+    """Against `predict`, with no threshold, and with one that drops about half the detections."""
+    cpu, agreed, total, score = torch.device("cpu"), 0, 0, 0.0
+    detectors = [Detector(each, cpu) for each in (OnnxFinder(contents, "the export"), saved)]
+    for size in sizes:
+        image = noise_photo(saved.reader, size)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", CapWarning)
+            expected = detectors[1].predict(image, score=0, tile=0)
+            if total and len(expected) > 1:
+                score = _in_widest_gap(expected.scores)
+                expected = expected[expected.scores >= score]
+            try:
+                actual = detectors[0].predict(image, score=score, tile=0)
+            except Exception as error:
+                raise _mismatch(image, f"it fails: {error}") from error
+        matched = _agreeing(_arrays(actual), _arrays(expected))
+        if matched < _MIN_AGREEMENT * (count := max(len(expected), len(actual), 1)):
+            raise _mismatch(image, f"{matched} of {count} detections equal predict's")
+        agreed, total = agreed + matched, total + count
+    return f"{agreed} of {total} detections equal predict's"
+
+
+def _in_widest_gap(scores: np.ndarray) -> float:
+    """Among the weaker half of falling scores, where rounding cannot tip any."""
+    weaker = scores[(len(scores) - 1) // 2 :]
+    return float(weaker[np.diff(weaker).argmin() :][:2].mean())
+
+
+def _arrays(found: Detections) -> list[Any]:
+    return [found.boxes, found.scores, found.labels, found.masks]
+
+
+def _agreeing(actual: list[Any], expected: list[Any]) -> int:
+    """Each has boxes, scores, labels and perhaps masks."""
     is_same = (  # [expected, actual]
-        (np.abs(expected.bboxes[:, None] - boxes).max(2) <= _BOX_TOLERANCE)
-        & (np.abs(expected.scores[:, None] - scores) <= _SCORE_TOLERANCE)
-        & (expected.labels[:, None] == labels)
+        (np.abs(expected[0][:, None] - actual[0]).max(2) <= _BOX_TOLERANCE)
+        & (np.abs(expected[1][:, None] - actual[1]) <= _SCORE_TOLERANCE)
+        & (expected[2][:, None] == actual[2])
     )
-    for row, column in np.argwhere(is_same) if masks else ():
-        ours, theirs = masks[0][column], expected.masks[row]
+    for row, column in np.argwhere(is_same) if expected[3] is not None else ():
+        ours, theirs = actual[3][column], expected[3][row]
         differing = (ours != theirs).sum() if ours.shape == theirs.shape else np.inf
         is_same[row, column] = differing <= _MASK_TOLERANCE * theirs.sum() + 1
     return int(is_same.any(1).sum())

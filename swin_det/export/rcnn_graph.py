@@ -1,4 +1,4 @@
-"""Faster and Mask R-CNN's prediction with no branch on the data, so that a trace holds for all.
+"""An R-CNN's prediction with no branch on the data, so that a trace holds for all.
 
 It calls the model's own layers. What lies between them in mmdet decides by sizes and counts.
 """
@@ -25,8 +25,8 @@ _EXPORTABLE = {
     "bbox_head": (),
     "panoptic_head": (),
     "mask_head": (),
-    "roi_head": ("StandardRoIHead",),
-    "": ("MaskRCNN", "FasterRCNN"),
+    "roi_head": ("StandardRoIHead", "CascadeRoIHead"),
+    "": ("MaskRCNN", "FasterRCNN", "CascadeRCNN"),
     "neck": ("FPN",),
     "rpn_head": ("RPNHead",),
     "rpn_head.prior_generator": ("AnchorGenerator",),
@@ -43,15 +43,15 @@ _EXPORTABLE = {
 def require_exportable(model: Any) -> None:
     def refuse(what: str) -> InputError:
         return InputError(
-            f"{what} cannot be exported: only Mask R-CNN and Faster R-CNN can, with their usual "
+            f"{what} cannot be exported: only Mask, Faster and Cascade R-CNN can, with their usual "
             "parts. --part backbone works for any detector."
         )
 
     for path, kinds in _EXPORTABLE.items():
-        part = model
+        parts = [model]
         for name in filter(None, path.split(".")):
-            part = getattr(part, name, None)
-        if part is not None and _kind(part) not in kinds:
+            parts = [stage for part in parts for stage in _stages(getattr(part, name, None))]
+        for part in (part for part in parts if _kind(part) not in kinds):
             raise refuse(f"{_kind(part)} (in {_kind(model)})")
     for module in model.modules():
         kind = type(module)
@@ -63,6 +63,11 @@ def require_exportable(model: Any) -> None:
         options = settings.nms.keys() - {"type", "iou_threshold"}
         if options or settings.nms.get("type", "nms") != "nms":
             raise refuse(f"The NMS {dict(settings.nms)}")
+
+
+def _stages(part: Any) -> list[Any]:
+    """A cascade has a list where the others have one part."""
+    return [] if part is None else list(part) if isinstance(part, nn.ModuleList) else [part]
 
 
 def _kind(part: object) -> str:
@@ -81,19 +86,34 @@ class RcnnGraph(nn.Module):
     def forward(self, image: Tensor) -> tuple[Tensor, ...]:
         """[1, channels, H, W], red first, to boxes [N, 4], scores [N], labels [N] and, if the
         model has them, masks [N, H, W]."""
-        height, width = image.shape[2:]
-        limits = torch.stack([torch.as_tensor(side) for side in (width, height) * 2]).float()
-        levels = self.model.extract_feat(self._prepared(image))
-        boxes, scores, labels = self._classified(levels, self._proposals(levels, limits), limits)
-        if not self.model.roi_head.with_mask:
-            return boxes, scores, labels
-        return boxes, scores, labels, self._masks(levels, boxes, labels, height, width)
-
-    def _prepared(self, image: Tensor) -> Tensor:
-        settings = self.model.data_preprocessor
         if self.value_range is not None:
             low, high = self.value_range
             image = ((image - low) * (255 / (high - low))).clamp(0, 255).round()
+        boxes, scores, labels, *masks = self.detect(image, self.min_score)
+        if not masks:
+            return boxes, scores, labels
+        down, across = self.paste_weights(boxes, masks[0], *image.shape[2:])
+        pasted = down @ masks[0] @ across >= self.model.test_cfg.rcnn.mask_thr_binary
+        return boxes, scores, labels, pasted[:-1]
+
+    def detect(self, image: Tensor, min_score: Tensor) -> tuple[Tensor, ...]:
+        """The masks are the head's probabilities, [N + 1, 28, 28]; see `_with_spare`."""
+        levels, limits = self.model.extract_feat(self._prepared(image)), limits_of(*image.shape[2:])
+        found = self._classified(levels, self._proposals(levels, limits), limits, min_score)
+        if not self.model.roi_head.with_mask:
+            return found
+        return *found, self._masks(levels, found[0], found[2])
+
+    @staticmethod
+    def paste_weights(boxes: Tensor, masks: Tensor, height: int, width: int) -> tuple[Tensor, ...]:
+        """[N + 1, height, 28] and [N + 1, 28, width], to multiply the masks by on either side."""
+        boxes = _with_spare(boxes)
+        down = paste_weights(boxes[:, 1], boxes[:, 3], torch.arange(height), masks.shape[1])
+        across = paste_weights(boxes[:, 0], boxes[:, 2], torch.arange(width), masks.shape[2])
+        return down, across.transpose(1, 2)
+
+    def _prepared(self, image: Tensor) -> Tensor:
+        settings = self.model.data_preprocessor
         if not swaps_channels(settings) and self.model.backbone.spec.in_channels >= 3:
             image = swap_red_and_blue(image)  # the model takes OpenCV's order
         if hasattr(settings, "mean"):
@@ -124,35 +144,46 @@ class RcnnGraph(nn.Module):
         return boxes[kept]
 
     def _classified(
-        self, levels: tuple[Tensor, ...], proposals: Tensor, limits: Tensor
+        self, levels: tuple[Tensor, ...], proposals: Tensor, limits: Tensor, min_score: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
+        """Each stage of a cascade refines the boxes of the last, and all vote on the class."""
         roi_head, settings = self.model.roi_head, self.model.test_cfg.rcnn
-        classes = roi_head.bbox_head.num_classes
-        features = _pooled(roi_head.bbox_roi_extractor, levels, _with_spare(proposals))
-        logits, deltas = roi_head.bbox_head(features)
-        scores = logits[:-1].softmax(1)[:, :classes].reshape(-1)  # [proposals * classes]
-        deltas = deltas.repeat(1, classes) if roi_head.bbox_head.reg_class_agnostic else deltas
-        passing = (scores > self.min_score).nonzero()[:, 0]
+        heads, votes = _stages(roi_head.bbox_head), []
+        for head, extractor in zip(heads, _stages(roi_head.bbox_roi_extractor), strict=True):
+            logits, deltas = head(_pooled(extractor, levels, _with_spare(proposals)))
+            votes.append(logits)
+            classes = head.num_classes
+            deltas = (deltas.repeat(1, classes) if head.reg_class_agnostic else deltas).reshape(
+                -1, 4
+            )
+            if head is not heads[-1]:
+                likeliest = torch.arange(logits.shape[0]) * classes + logits[:, :classes].argmax(1)
+                proposals = _decoded(head.bbox_coder, proposals, deltas[likeliest[:-1]], limits)
+        probabilities = torch.stack(votes).mean(0).softmax(1)
+        scores = probabilities[:-1, :classes].reshape(-1)  # [proposals * classes]
+        passing = (scores > min_score).nonzero()[:, 0]
         scores, labels = scores[passing], passing % classes
-        anchors, deltas = proposals[passing // classes], deltas.reshape(-1, 4)[passing]
-        boxes = _decoded(roi_head.bbox_head.bbox_coder, anchors, deltas, limits)
+        boxes = _decoded(head.bbox_coder, proposals[passing // classes], deltas[passing], limits)
         limit = settings.max_per_img if settings.max_per_img > 0 else _ALL
         kept = grouped_nms(boxes, scores, labels, limit, settings.nms.iou_threshold)
         return boxes[kept], scores[kept], labels[kept]
 
-    def _masks(
-        self, levels: tuple[Tensor, ...], boxes: Tensor, labels: Tensor, height: int, width: int
-    ) -> Tensor:
-        roi_head, boxes = self.model.roi_head, _with_spare(boxes)
-        features = _pooled(roi_head.mask_roi_extractor, levels, boxes)
-        logits = roi_head.mask_head(features)  # [N + 1, classes, 28, 28]
-        channels = F.pad(labels, (0, 1)) * int(not roi_head.mask_head.class_agnostic)
-        rows = torch.arange(logits.shape[0]) * logits.shape[1] + channels
-        small = logits.flatten(0, 1)[rows].sigmoid()
-        down = paste_weights(boxes[:, 1], boxes[:, 3], torch.arange(height), small.shape[1])
-        across = paste_weights(boxes[:, 0], boxes[:, 2], torch.arange(width), small.shape[2])
-        masks = down @ small @ across.transpose(1, 2) >= self.model.test_cfg.rcnn.mask_thr_binary
-        return masks[:-1]
+    def _masks(self, levels: tuple[Tensor, ...], boxes: Tensor, labels: Tensor) -> Tensor:
+        roi_head, votes = self.model.roi_head, []
+        extractors = _stages(roi_head.mask_roi_extractor)
+        for head, extractor in zip(_stages(roi_head.mask_head), extractors, strict=True):
+            logits = head(
+                _pooled(extractor, levels, _with_spare(boxes))
+            )  # [N + 1, classes, 28, 28]
+            channels = F.pad(labels, (0, 1)) * int(not head.class_agnostic)
+            rows = torch.arange(logits.shape[0]) * logits.shape[1] + channels
+            votes.append(logits.flatten(0, 1)[rows].sigmoid())
+        return torch.stack(votes).mean(0)
+
+
+def limits_of(height: int, width: int) -> Tensor:
+    """The most that a box's left, top, right and bottom can be."""
+    return torch.stack([torch.as_tensor(side) for side in (width, height) * 2]).float()
 
 
 def _with_spare(boxes: Tensor) -> Tensor:

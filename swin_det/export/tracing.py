@@ -9,8 +9,10 @@ from torch import Tensor, nn
 
 from swin_det.compat.torch_onnx_unflatten import UnflattenAsReshape
 from swin_det.data.depth import ValueRange
-from swin_det.export.checks import in_range, noise_images
+from swin_det.export.checks import in_range, noise_images, noise_photo
+from swin_det.export.end_to_end import EndToEndGraph
 from swin_det.export.rcnn_graph import RcnnGraph
+from swin_det.inference.saved_model import SavedModel
 from swin_det.models.trunk import SwinTrunk
 
 _OPSET = 17  # the first with LayerNormalization
@@ -21,24 +23,39 @@ def backbone_to_onnx(backbone: SwinTrunk) -> bytes:
     stages = sorted(backbone.spec.out_indices)
     axes = {"images": {0: "batch", 2: "height", 3: "width"}}
     axes |= {f"stage{n}": {0: "batch", 2: f"height{n}", 3: f"width{n}"} for n in stages}
-    return _traced(backbone, torch.zeros(2, backbone.spec.in_channels, *_TRACED_SIZE), axes)
+    return _traced(backbone, axes, torch.zeros(2, backbone.spec.in_channels, *_TRACED_SIZE))
 
 
 def detector_to_onnx(model: Any, value_range: ValueRange | None = None) -> bytes:
-    axes = {"image": {2: "height", 3: "width"}}
-    axes |= {name: {0: "objects"} for name in ("boxes", "scores", "labels")}
-    if model.roi_head.with_mask:
-        axes["masks"] = {0: "objects", 1: "height", 2: "width"}
+    axes = {"image": {2: "height", 3: "width"}} | _detection_axes(model)
     image = noise_images(1, model.backbone.spec.in_channels, _TRACED_SIZE) * 255
-    return _traced(RcnnGraph(model, value_range).eval(), in_range(image, value_range), axes)
+    return _traced(RcnnGraph(model, value_range).eval(), axes, in_range(image, value_range))
 
 
-def _traced(module: nn.Module, example: Tensor, axes: dict[str, dict[int, str]]) -> bytes:
-    """`axes` names the input and then the outputs, each with its free axes."""
+def end_to_end_to_onnx(saved: SavedModel) -> bytes:
+    axes = {"image": {0: "height", 1: "width"}, "score": {}} | _detection_axes(saved.model)
+    image = torch.from_numpy(noise_photo(saved.reader, _TRACED_SIZE))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*torch.jit.script")  # deprecated, with the tracer
+        graph = EndToEndGraph(saved).eval()
+    return _traced(graph, axes, image, torch.tensor(0.0))
+
+
+def _detection_axes(model: Any) -> dict[str, dict[int, str]]:
+    axes = {name: {0: "objects"} for name in ("boxes", "scores", "labels")}
+    return axes | (
+        {"masks": {0: "objects", 1: "height", 2: "width"}} if model.roi_head.with_mask else {}
+    )
+
+
+def _traced(module: nn.Module, axes: dict[str, dict[int, str]], *inputs: Tensor) -> bytes:
+    """`axes` names the inputs and then the outputs, each with its free axes."""
     names, file = list(axes), cast(Any, BytesIO())
+    ends: Any = dict(input_names=names[: len(inputs)], output_names=names[len(inputs) :])
     # The tracer warns of every size that it sees read; the checks show whether any was frozen.
     with warnings.catch_warnings(), torch.no_grad(), UnflattenAsReshape():
         warnings.simplefilter("ignore")
-        ends: Any = dict(input_names=names[:1], output_names=names[1:], dynamic_axes=axes)
-        torch.onnx.export(module, (example,), file, **ends, opset_version=_OPSET, dynamo=False)
+        torch.onnx.export(
+            module, inputs, file, **ends, dynamic_axes=axes, opset_version=_OPSET, dynamo=False
+        )
     return file.getvalue()

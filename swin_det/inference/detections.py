@@ -1,16 +1,25 @@
 """The objects found in one image."""
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
+from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from swin_det.data.patches import Patch
 from swin_det.data.tiles import Instance
+from swin_det.errors import InputError, printable, some_of
+from swin_det.inference.pixels import ImageLike, PixelReader, for_drawing
+from swin_det.reporting.overlay import Shape, draw_shapes
+
+_PRINTED = 5
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Detections:
     """N objects, the best score first, in the pixels of the upright image."""
 
@@ -20,6 +29,9 @@ class Detections:
     class_names: list[str]  # [N]
     size: tuple[int, int]  # the image's height and width
     patches: list[Patch] | None  # the masks, each cut to its extent; None if the model has none
+    path: Path | None = None  # the file, if the image came from one
+    frame: int | None = None  # in a video, from 0
+    _reader: PixelReader = PixelReader()  # so that `draw` sees the image as the model did  # noqa: RUF009
 
     @classmethod
     def of(
@@ -41,6 +53,51 @@ class Detections:
 
     def __len__(self) -> int:
         return len(self.scores)
+
+    def __getitem__(self, index: Any) -> "Detections":
+        """As in numpy, except that a single number gives `Detections` of one object."""
+        index = index.cpu().numpy() if hasattr(index, "cpu") else index
+        if isinstance(index, bool | str) or (rows := np.arange(len(self))[index]).ndim > 1:
+            raise IndexError(
+                f"Detections take a number, a slice, or an array of numbers or of bools, not "
+                f"{index!r}. For classes, use found[np.isin(found.class_names, ['cat'])]."
+            )
+        rows = np.atleast_1d(rows)
+        return replace(
+            self,
+            boxes=self.boxes[rows],
+            scores=self.scores[rows],
+            labels=self.labels[rows],
+            class_names=[self.class_names[row] for row in rows],
+            patches=self.patches and [self.patches[row] for row in rows],
+        )
+
+    def counts(self) -> dict[str, int]:
+        """The number of objects of each class that has any, the most frequent first."""
+        return dict(Counter(self.class_names).most_common())
+
+    def draw(self, image: ImageLike, *, bgr: bool = False) -> Image.Image:
+        """A new RGB picture of the objects over the image that they were found in."""
+        pixels = for_drawing(self._reader.read(image, bgr))
+        if pixels.shape[:2] != tuple(self.size):
+            sizes = ("{1}x{0}".format(*size) for size in (self.size, pixels.shape))
+            raise InputError("These objects are of a {} image, and this one is {}.".format(*sizes))
+        boxes, patches = self.boxes.tolist(), self.patches or [None] * len(self)
+        notes = (f"{score:.2f}" for score in self.scores)
+        return draw_shapes(
+            pixels, map(Shape, boxes, self.labels.tolist(), self.class_names, notes, patches)
+        )
+
+    def __repr__(self) -> str:
+        counts = some_of(f"{count} {name}" for name, count in self.counts().items()) or "nothing"
+        masks = ", with masks" * (self.patches is not None)
+        lines = [f"Detections in {self.size[1]}x{self.size[0]} pixels{masks}: {counts}"]
+        for name, score, box in zip(
+            self.class_names[:_PRINTED], self.scores, self.boxes, strict=False
+        ):
+            lines.append(f"  {score:.2f} {name} {[round(side) for side in box.tolist()]}")
+        lines += [f"  and {len(self) - _PRINTED} more"] * (len(self) > _PRINTED)
+        return "\n".join(map(printable, lines))
 
     @cached_property
     def masks(self) -> np.ndarray | None:

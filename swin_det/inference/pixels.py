@@ -7,12 +7,15 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 from PIL import Image
+from torch import Tensor
 
 from swin_det.data.depth import ValueRange, range_of, to_bytes
 from swin_det.data.images import ImageError, read_image, three_channels, to_rgb
 from swin_det.errors import InputError
 
-ImageLike = str | PathLike[str] | np.ndarray | Image.Image
+ImageLike = str | PathLike[str] | bytes | np.ndarray | Tensor | Image.Image
+ENCODED = bytes | bytearray | memoryview
+_CHANNELS = (1, 3, 4)
 
 
 class PixelReader(NamedTuple):
@@ -26,24 +29,33 @@ class PixelReader(NamedTuple):
         """Whether the model takes a file's own channels and values, as OpenCV decodes them."""
         return self.color_type == "unchanged"
 
-    def read(self, image: ImageLike) -> np.ndarray:
-        """[H, W, 3] RGB bytes. If `is_raw`, [H, W, channels] of any type, red first."""
-        if isinstance(image, str | PathLike):
-            path = Path(image).expanduser()
+    def read(self, image: ImageLike, bgr: bool = False) -> np.ndarray:
+        """[H, W, 3] RGB bytes. If `is_raw`, [H, W, channels] of any type, red first. `bgr` is the
+        order of an array or a tensor; files and PIL images state their own."""
+        if isinstance(image, str | PathLike | ENCODED):
+            file = bytes(image) if isinstance(image, ENCODED) else Path(image).expanduser()
             return (
-                self._raw_file(path) if self.is_raw else read_image(path, False, self.value_range)
+                self._raw_file(file) if self.is_raw else read_image(file, False, self.value_range)
             )
         if isinstance(image, Image.Image):
             try:
                 image = np.asarray(image) if self.is_raw else to_rgb(image, False, self.value_range)
             except (OSError, ValueError) as error:
                 raise InputError(f"Cannot use the image: {error}.") from error
+            bgr = False
+        if isinstance(image, Tensor):
+            is_planar = image.ndim == 3 and len(image) in _CHANNELS
+            image = image.float() if image.is_floating_point() else image  # numpy has no bf16
+            image = (image.permute(1, 2, 0) if is_planar else image).numpy(force=True)
         if not isinstance(image, np.ndarray):
-            raise InputError(f"An image is a path, an array or a PIL image, not a {type(image)}.")
+            kinds = "a path, a file's bytes, an array, a tensor or a PIL image"
+            raise InputError(f"An image is {kinds}, not a {type(image)}.")
         pixels = image[..., None] if image.ndim == 2 else image
-        if pixels.ndim != 3 or pixels.shape[2] not in (1, 3, 4) or not image.size:
+        if pixels.ndim != 3 or pixels.shape[2] not in _CHANNELS or not image.size:
             shape = list(image.shape)
             raise InputError(f"An image's array is [H, W] or [H, W, 3 or 4], not {shape}.")
+        if bgr and pixels.shape[2] > 1:
+            pixels = pixels[..., [2, 1, 0, 3][: pixels.shape[2]]]
         if self.is_raw:
             if reason := self._misfit(pixels):
                 raise InputError(f"Cannot use the image: {reason}.")
@@ -59,18 +71,30 @@ class PixelReader(NamedTuple):
         loaded = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY) if is_grey else _swap_red_and_blue(pixels)
         return loaded.astype(np.float32) if self.to_float32 else loaded
 
-    def _raw_file(self, path: Path) -> np.ndarray:
-        contents = np.fromfile(path, np.uint8) if path.is_file() else np.zeros(0, np.uint8)
+    def _raw_file(self, file: Path | bytes) -> np.ndarray:
+        name = repr(str(file)) if isinstance(file, Path) else f"of {len(file)} bytes"
+        if isinstance(file, Path):
+            file = file.read_bytes() if file.is_file() else b""
+        contents = np.frombuffer(file, np.uint8)
         pixels = cv2.imdecode(contents, cv2.IMREAD_UNCHANGED) if contents.size else None
         reason = "OpenCV cannot read it" if pixels is None else self._misfit(np.atleast_3d(pixels))
         if pixels is None or reason:
-            raise ImageError(f"Cannot use the image {str(path)!r}: {reason}.", reason)
+            raise ImageError(f"Cannot use the image {name}: {reason}.", reason)
         return _swap_red_and_blue(np.atleast_3d(pixels))
 
     def _misfit(self, pixels: np.ndarray) -> str:
         if pixels.shape[2] == self.channels:
             return ""
         return f"it has {pixels.shape[2]} channels, and the model takes {self.channels}"
+
+
+def is_one_image(value: object) -> bool:
+    """An array of three axes is a stack of grey images if none of them can be the channels."""
+    if not isinstance(value, np.ndarray | Tensor):
+        return isinstance(value, str | PathLike | ENCODED | Image.Image)
+    if value.ndim != 3:
+        return value.ndim == 2
+    return value.shape[2] in _CHANNELS or len(value) in _CHANNELS
 
 
 def for_drawing(pixels: np.ndarray) -> np.ndarray:

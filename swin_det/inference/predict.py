@@ -2,13 +2,15 @@
 
 import sys
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, groupby
 from pathlib import Path
-from typing import Any
+from time import perf_counter
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -23,18 +25,26 @@ from swin_det.data.media import Media, find_media
 from swin_det.data.values import Id
 from swin_det.data.video import Frame, read_frames, writing_video
 from swin_det.engine.console import progress_bar
-from swin_det.engine.process import choose_device
 from swin_det.engine.signals import interrupting_on_sigterm
 from swin_det.errors import InputError, RunError, printable, some_of
 from swin_det.files import exclusive_use, writing_to
 from swin_det.inference.detections import Detections
-from swin_det.inference.detector import CapWarning, Detector, batched, check_options
-from swin_det.inference.pixels import PixelReader, for_drawing
+from swin_det.inference.detector import Detector, Score, batched, load_saved
+from swin_det.inference.options import CapWarning, Options
+from swin_det.inference.pixels import PixelReader
 from swin_det.inference.results import ResultsFile, writing_results
-from swin_det.inference.saved_model import load_model
-from swin_det.reporting.overlay import Shape, draw_shapes
+from swin_det.inference.saving import LabelSets, check_formats, saving_labels
 
 _JPEG_QUALITY, _MAX_JPEG_SIDE = 90, 65500
+
+
+class Summary(NamedTuple):
+    images: int  # frames too
+    counts: dict[str, int]  # of objects, by class
+    skipped: int  # files
+    score: float
+    seconds: float  # from the first image to the last
+    model_seconds: float
 
 
 def predict(
@@ -42,38 +52,39 @@ def predict(
     inputs: Sequence[str | Path],
     out: str | Path,
     *,
-    score: float = DEFAULT_SCORE,
+    score: Score = DEFAULT_SCORE,
     tile: int | None = None,
     batch_size: int | None = None,
     image_size: tuple[int, int] | None = None,
-    max_detections: int | None = None,
     device: str | None = None,
     config: str | Path | None = None,
     ids: str | Path | None = None,
-) -> tuple[int, int, int]:
-    """The arguments are the command's flags. Returns the numbers of images, objects and files that
-    were skipped."""
-    out, chosen_device = Path(out).expanduser(), choose_device(device)
-    batch_size = batch_size or (4 if chosen_device.type == "cuda" else 1)
-    check_options(score, tile, batch_size)
-    media = find_media(inputs, out)
+    save: Sequence[str] = (),
+    **selection: Any,
+) -> Summary:
+    """The arguments are the command's flags. `selection` goes to `Detector.predict_each`."""
+    out = Path(out).expanduser()
+    Options(0 if score == "auto" else score, tile, nms_iou=selection.get("nms_iou"))  # fails early
+    check_formats(save, media := find_media(inputs, out))
     labels = read_annotations(Path(ids).expanduser()) if ids else None
     image_ids = _image_ids(media, labels) if labels else {}
-    saved = load_model(checkpoint, config, image_size)
+    saved, chosen_device = load_saved(checkpoint, device, image_size, config)
+    batch_size = batch_size or (4 if chosen_device.type == "cuda" else 1)
     tile = saved.tile if tile is None else tile
-    options: Any = dict(
-        score=score, tile=tile, batch_size=batch_size, max_detections=max_detections
-    )
+    options = dict(score=score, tile=tile, batch_size=batch_size, **selection)
     detect = partial(Detector(saved, chosen_device).predict_each, **options)
+    list(detect([]))  # so that a bad option is one error, and not a warning for each image
     category_ids = labels.category_ids(saved.classes) if labels else saved.category_ids
 
     with (
         exclusive_use(out),
         interrupting_on_sigterm(),
         writing_results(out, category_ids) as results,
+        saving_labels(out, save, saved.classes, category_ids) as sets,
         progress_bar(len(media), "image") as bar,
     ):
-        job = _Job(saved.reader, detect, 1 if tile else batch_size, out, results, bar, image_ids)
+        at_once, start = 1 if tile else batch_size, perf_counter()
+        job = _Job(saved.reader, detect, at_once, out, results, sets, bar, image_ids)
         for is_video, items in groupby(media, lambda item: item.is_video):
             (job.videos if is_video else job.images)(items)
         if not results.images:
@@ -82,7 +93,9 @@ def predict(
         raise RunError(
             f"The results are complete, but {some_of(job.unwritten)} could not be written."
         )
-    return results.images, results.objects, job.skipped
+    used = (saved.threshold or 0) if score == "auto" else score
+    counts, times = dict(job.counts.most_common()), (perf_counter() - start, job.model_seconds)
+    return Summary(results.images, counts, job.skipped, used, *times)
 
 
 def _image_ids(media: Sequence[Media], labels: Annotations) -> dict[str, Id]:
@@ -105,9 +118,12 @@ class _Job:
     batch_size: int
     out: Path
     results: ResultsFile
+    sets: LabelSets
     bar: tqdm
     image_ids: dict[str, Id]
     skipped: int = 0
+    model_seconds: float = 0
+    counts: Counter[str] = field(default_factory=Counter)
     unwritten: list[Path] = field(default_factory=list)
     _told: set[str] = field(default_factory=set)
 
@@ -169,8 +185,11 @@ class _Job:
             self._skip(str(error))
 
     def _find(self, images: list[np.ndarray]) -> list[Detections]:
+        start = perf_counter()
         with self._telling_warnings():
-            return list(self.detect(images))
+            found = list(self.detect(images))
+        self.model_seconds += perf_counter() - start
+        return found
 
     @contextmanager
     def _telling_warnings(self) -> Iterator[None]:
@@ -188,8 +207,10 @@ class _Job:
     ) -> Image.Image:
         image_id = self.image_ids.get(item.name, self.results.images + 1)
         self.results.add(found, dict(image_id=image_id, file_name=item.name, **more))
+        self.sets.add(item, more.get("frame"), pixels, found)
+        self.counts.update(found.class_names)
         self.bar.update()
-        return draw_shapes(for_drawing(pixels), _shapes(found))
+        return found.draw(pixels)
 
     @contextmanager
     def _writing(self, target: Path) -> Iterator[None]:
@@ -206,12 +227,3 @@ class _Job:
 
     def _warn(self, message: str) -> None:
         self.bar.write(printable(f"swin-det: warning: {message}"), sys.stderr)
-
-
-def _shapes(found: Detections) -> list[Shape]:
-    rows = zip(found.boxes.tolist(), found.labels.tolist(), found.scores, strict=True)
-    shapes = [Shape(box, n, found.class_names[i], f"{s:.2f}") for i, (box, n, s) in enumerate(rows)]
-    if found.patches is None:
-        return shapes
-    pairs = zip(shapes, found.patches, strict=True)
-    return [shape._replace(patch=p.pixels, corner=(p.left, p.top)) for shape, p in pairs]

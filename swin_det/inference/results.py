@@ -3,13 +3,12 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from swin_det.data.values import Id
 from swin_det.errors import tell
-from swin_det.files import replacing
+from swin_det.files import replacing, set_aside
 from swin_det.inference.detections import Detections
 
 RESULTS = "results.json"
@@ -51,10 +50,7 @@ def writing_results(folder: Path, category_ids: Sequence[Id]) -> Iterator[Result
             failure = error
         file.write(b"\n]\n")
         file.flush()
-        if path.exists():
-            names = (folder / f"results_before_{number}.json" for number in count(1))
-            earlier = path.rename(next(name for name in names if not name.exists()))
-            tell(f"The earlier {RESULTS} is now {earlier}.")
+        set_aside(path)
     if failure is not None:
         tell(f"{path} has the results of the first {results.images} images.")
         raise failure

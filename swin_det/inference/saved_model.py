@@ -27,6 +27,7 @@ class SavedModel(NamedTuple):
     settings: Any  # the model's config
     reader: PixelReader = PixelReader()
     tile: int | None = None  # that of training
+    threshold: float | None = None  # the score that validation chose
 
 
 def load_model(
@@ -56,6 +57,5 @@ def load_model(
     reader = PixelReader(
         **loading, channels=stem.in_channels, value_range=checkpoint.choices.value_range
     )
-    return SavedModel(
-        model, steps, classes, category_ids, cfg.model, reader, checkpoint.choices.tile
-    )
+    chosen = (checkpoint.choices.tile, checkpoint.threshold)
+    return SavedModel(model, steps, classes, category_ids, cfg.model, reader, *chosen)

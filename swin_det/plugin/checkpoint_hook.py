@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 from tempfile import mkdtemp
-from typing import Any
+from typing import Any, NamedTuple
 
 from mmengine.dist import is_main_process, master_only
 from mmengine.hooks import CheckpointHook, Hook
@@ -12,12 +12,15 @@ from mmengine.model import is_model_wrapper
 from mmengine.runner import Runner
 
 from swin_det.errors import InputError
+from swin_det.evaluation.coco import Evaluation
+from swin_det.evaluation.matches import find_mistakes
 from swin_det.files import replacing
-from swin_det.weights.checkpoint import plain, read_checkpoint, write_checkpoint
+from swin_det.plugin.metric import evaluation_of
+from swin_det.weights.checkpoint import THRESHOLD_KEY, plain, read_checkpoint, write_checkpoint
 
 from mmdet.registry import HOOKS
 
-LAST, BEST, METRICS = "last.pth", "best.pth", "metrics.json"
+LAST, BEST, METRICS, EPOCHS = "last.pth", "best.pth", "metrics.json", "results.csv"
 _NUMBERED = ("epoch_*.pth", "iter_*.pth", "best_*.pth")
 _KEPT_FILES = ("best_score", "best_ckpt", "keep_ckpt_ids")  # what `CheckpointHook` notes of them
 
@@ -30,6 +33,12 @@ def write_metrics(metrics: Mapping[str, Any], work_dir: str | Path) -> None:
 
 def without_timings(metrics: Mapping[str, Any]) -> dict[str, Any]:
     return {key: plain(value) for key, value in metrics.items() if key not in ("time", "data_time")}
+
+
+class Best(NamedTuple):
+    step: int
+    metrics: dict[str, Any]
+    evaluation: Evaluation | None = None  # unless it was scored before the run was resumed
 
 
 @HOOKS.register_module()
@@ -57,7 +66,7 @@ class LastAndBestHook(Hook):
         self.interval = interval
         self.by_epoch = by_epoch
         self.save_best = save_best
-        self._best_metrics: Mapping[str, float] | None = None
+        self.best: Best | None = None  # on the first process
         self._saved_step: int | None = None  # None outside a training run
         self._is_due = False
 
@@ -74,7 +83,8 @@ class LastAndBestHook(Hook):
         if not (runner.iter and resumed_here):
             _set_earlier_run_aside(runner)
         elif (folder / BEST).exists():
-            self._best_metrics = read_checkpoint(folder / BEST).meta["metrics"]
+            meta = read_checkpoint(folder / BEST).meta
+            self.best = Best(meta["iter"], meta["metrics"])
 
     def after_train_epoch(self, runner: Runner) -> None:
         due = self.every_n_epochs(runner, self.interval) or self.is_last_train_epoch(runner)
@@ -108,12 +118,18 @@ class LastAndBestHook(Hook):
         if key not in metrics:
             raise InputError(f"save_best={key!r} is not one of the metrics: {', '.join(metrics)}.")
         # With nothing to score, as when no validation image has a label, the latest is kept.
-        best = (self._best_metrics or {}).get(key)
-        if best is None or (metrics[key] is not None and self._sign * (metrics[key] - best) > 0):
-            self._best_metrics = metrics
-            contents = _model_contents(runner, runner.epoch, runner.iter)
-            contents["meta"]["metrics"] = metrics
+        best = self.best.metrics.get(key) if self.best else None
+        is_best = best is None or (
+            metrics[key] is not None and self._sign * (metrics[key] - best) > 0
+        )
+        is_final, evaluation = runner.iter == runner.max_iters, evaluation_of(runner.val_evaluator)
+        chosen = _chosen_threshold(evaluation) if is_best or is_final else {}
+        if is_best:
+            self.best = Best(runner.iter, metrics, evaluation)
+            contents = _model_contents(runner, runner.epoch, runner.iter, metrics=metrics, **chosen)
             _save(runner, contents, Path(runner.work_dir, BEST))
+        if is_final and chosen:  # it was written before its threshold was known
+            _write_last(runner, runner.epoch, runner.iter, **chosen)
 
 
 def save_numbered(runner: Runner, path: Path, epoch: int, step: int, parts: set[str]) -> None:
@@ -136,7 +152,7 @@ def _set_earlier_run_aside(runner: Runner) -> None:
         return
     earlier = Path(mkdtemp(prefix=f"before_{runner.timestamp}_", dir=folder))
     earlier.chmod(folder.stat().st_mode)
-    names = [LAST, BEST, METRICS]
+    names = [LAST, BEST, METRICS, EPOCHS]
     if any(isinstance(hook, CheckpointHook) for hook in runner.hooks):  # it would write over them
         names += [file.name for kind in _NUMBERED for file in folder.glob(kind)]
     for name in names:
@@ -150,8 +166,13 @@ def _config_text(runner: Runner) -> str:
     return runner.message_hub.get_info("cfg") or runner.cfg.pretty_text
 
 
-def _model_contents(runner: Runner, epoch: int, step: int) -> dict[str, Any]:
-    meta = dict(
+def _chosen_threshold(evaluation: Evaluation | None) -> dict[str, float]:
+    mistakes = find_mistakes(evaluation) if evaluation else None
+    return {THRESHOLD_KEY: mistakes.threshold} if mistakes and mistakes.confusion.trace() else {}
+
+
+def _model_contents(runner: Runner, epoch: int, step: int, **meta: Any) -> dict[str, Any]:
+    meta |= dict(
         epoch=epoch,
         iter=step,
         steps_per_epoch=len(runner.train_dataloader),
@@ -177,9 +198,9 @@ def _training_state(runner: Runner) -> dict[str, Any]:
 
 
 @master_only
-def _write_last(runner: Runner, epoch: int, step: int) -> None:
+def _write_last(runner: Runner, epoch: int, step: int, **meta: Any) -> None:
     path = Path(runner.work_dir, LAST)
-    _save(runner, _model_contents(runner, epoch, step) | _training_state(runner), path)
+    _save(runner, _model_contents(runner, epoch, step, **meta) | _training_state(runner), path)
     # mmengine's own runner finds the file to resume from through this one.
     with replacing(path.with_name("last_checkpoint")) as file:
         file.write(str(path).encode())

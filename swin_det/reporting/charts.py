@@ -10,6 +10,7 @@ from matplotlib.font_manager import FontProperties
 from matplotlib.ticker import MaxNLocator
 
 from swin_det.evaluation.coco import KINDS, Evaluation
+from swin_det.evaluation.matches import Mistakes
 from swin_det.reporting.fonts import drawable
 
 Curves = Mapping[str, Sequence[Sequence[float]]]  # a name to its (step, value) points
@@ -38,9 +39,25 @@ def _curves(curves: Curves, title: str, **style: Any) -> Axes:
         axes.plot(*np.transpose(points), label=name, **options)
     axes.set(title=title, xlabel="step")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    return _with_legend(axes)
+
+
+def _with_legend(axes: Axes) -> Axes:
     axes.grid(alpha=0.3)
     axes.legend(fontsize=8, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     return axes
+
+
+def threshold_chart(mistakes: Mistakes) -> Figure:
+    axes = Figure((6, 3.8), layout="constrained").subplots()
+    rates = mistakes.rates
+    for name, values in dict(F1=rates.f1, precision=rates.precision, recall=rates.recall).items():
+        look: Any = dict(color="black", linewidth=2) if name == "F1" else dict(linewidth=1.2)
+        axes.step(rates.scores, values, where="post", label=name, **look)
+    if rates.f1.any():
+        axes.axvline(mistakes.threshold, color="grey", linestyle=":", label="best F1")
+    axes.set(title="Against the threshold", xlabel="minimum score", xlim=(0, 1), ylim=(0, 1.03))
+    return _with_legend(axes).figure  # type: ignore[return-value]
 
 
 def most_frequent(confusion: np.ndarray) -> list[int]:
@@ -76,7 +93,7 @@ def confusion_chart(confusion: np.ndarray, classes: Sequence[str], labels: Seque
     inches = max(0.42 * len(shown), 2.2) + 0.08 * max(10, *(len(text) for text, _ in names)) + 0.5
     figure = Figure((inches, inches), layout="constrained")
     axes = figure.subplots()
-    shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
+    shares = np.sqrt(counts / max(counts.max(), 1))  # the root keeps rare classes visible
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
     for row, column in np.argwhere(counts):
         colour = "white" if shares[row, column] > 0.6 else "black"

@@ -1,8 +1,9 @@
 """Draw boxes, masks and names over an image."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from colorsys import hsv_to_rgb
 from functools import cache
+from math import ceil
 from typing import NamedTuple
 
 import numpy as np
@@ -14,8 +15,14 @@ from swin_det.data.patches import Patch
 from swin_det.data.values import Record
 from swin_det.reporting.fonts import drawable
 
+Colour = tuple[int, ...]
+
 _MASK_OPACITY = 110  # of 255
 _GOLDEN_RATIO = 0.618  # spreads any number of hues evenly
+_HUE_PLAY, _SHADES = 0.16, 5  # among the objects of one class
+_MISTAKE: Colour = (235, 20, 20)
+_RIGHT_HUES = (0.22, 0.58)  # green to blue, well clear of a mistake's red
+_GAP = 4  # pixels between pictures
 _font = cache(ImageFont.truetype)
 
 
@@ -24,43 +31,71 @@ class Shape(NamedTuple):
     label: int
     name: str
     note: str = ""  # a score, or "crowd"
-    patch: np.ndarray | None = None  # [h, w] bool: the mask, from `corner` on
-    corner: tuple[int, int] = (0, 0)  # x, y
+    patch: Patch | None = None
+    mistake: str = ""  # such as "missed"
 
 
-def colour_of(label: int) -> tuple[int, ...]:
-    hue = (0.3 + label * _GOLDEN_RATIO) % 1
-    return tuple(round(255 * part) for part in hsv_to_rgb(hue, 0.75, 1))
+def _colour(shape: Shape, index: int, reserves_red: bool) -> Colour:
+    """A class has a hue, and its objects take turns through the shades around it."""
+    if shape.mistake:
+        return _MISTAKE
+    shade = (index * 2 + 2) % _SHADES / (_SHADES - 1) - 0.5
+    hue = (0.3 + shape.label * _GOLDEN_RATIO) % 1
+    hue = float(np.interp(hue, (0, 1), _RIGHT_HUES)) if reserves_red else hue
+    parts = hsv_to_rgb((hue + _HUE_PLAY * shade) % 1, 0.75 - 0.2 * (index % 2), 1)
+    return tuple(round(255 * part) for part in parts)
+
+
+def _opacity(mask: np.ndarray, edge: int) -> Image.Image:
+    """A mask is a tint within a solid line, which parts it from its neighbours."""
+    padded, far = np.pad(mask, edge), 2 * edge
+    inner = mask & padded[far:, edge:-edge] & padded[:-far, edge:-edge]
+    inner &= padded[edge:-edge, far:] & padded[edge:-edge, :-far]
+    return Image.fromarray(mask * np.uint8(255) - inner * np.uint8(255 - _MASK_OPACITY))
 
 
 def draw_shapes(
-    pixels: np.ndarray, shapes: Iterable[Shape], long_side: int | None = None
+    pixels: np.ndarray,
+    shapes: Iterable[Shape],
+    long_side: int | None = None,
+    reserves_red: bool = False,
 ) -> Image.Image:
     """`pixels` is [H, W, 3] RGB. With `long_side`, text is drawn after resizing, to be legible."""
     picture = Image.fromarray(pixels)
     outlines = []  # without their masks, of which one at a time is enough
-    for shape in shapes:
-        outlines.append(shape._replace(patch=None))
-        if shape.patch is not None and shape.patch.size:
-            opacity = Image.fromarray(shape.patch.astype(np.uint8) * np.uint8(_MASK_OPACITY))
-            picture.paste(colour_of(shape.label), shape.corner, opacity)
+    for index, shape in enumerate(shapes):
+        outlines.append((shape._replace(patch=None), colour := _colour(shape, index, reserves_red)))
+        if shape.patch is not None and shape.patch.pixels.size:
+            opacity = _opacity(shape.patch.pixels, ceil(max(picture.size) / 500))
+            picture.paste(colour, shape.patch.box[:2], opacity)
     scale = long_side / max(picture.size) if long_side else 1
     picture = picture.resize([max(round(side * scale), 1) for side in picture.size])
 
     text_size = min(max(max(picture.size) // 50, 10), 28)
     draw = ImageDraw.Draw(picture)
-    for shape in outlines:
+    # Mistakes end on top, and below them the best scores, which come first.
+    outlines = sorted(reversed(outlines), key=lambda each: bool(each[0].mistake))
+    for shape, colour in outlines:
         box = [side * scale for side in shape.box]
-        draw.rectangle(box, outline=colour_of(shape.label), width=text_size // 7)
-    for shape in reversed(outlines):  # the best score comes first, and ends on top
+        draw.rectangle(box, outline=colour, width=text_size // 7 + bool(shape.mistake))
+    for shape, colour in outlines:
         name, file = drawable(shape.name, shape.label)
-        text, font = f"{name} {shape.note}".strip(), _font(file, text_size)
-        _, _, width, height = font.getbbox(text)
+        text = f"{shape.mistake}: " * bool(shape.mistake) + f"{name} {shape.note}".strip()
+        _, _, width, height = (font := _font(file, text_size)).getbbox(text)
         x = max(min(shape.box[0] * scale, picture.width - width - 2), 0)
         y = max(shape.box[1] * scale - height - 1, 0)
-        draw.rectangle((x, y, x + width + 2, y + height + 1), colour_of(shape.label))
-        draw.text((x + 1, y), text, "black", font)
+        draw.rectangle((x, y, x + width + 2, y + height + 1), colour)
+        draw.text((x + 1, y), text, "white" if shape.mistake else "black", font)
     return picture
+
+
+def in_grid(pictures: Sequence[Image.Image], columns: int) -> Image.Image:
+    across, down = (max(sides) + _GAP for sides in zip(*(p.size for p in pictures), strict=True))
+    size = across * min(columns, len(pictures)), down * ceil(len(pictures) / columns)
+    grid = Image.new("RGB", (size[0] - _GAP, size[1] - _GAP), "white")
+    for index, picture in enumerate(pictures):
+        grid.paste(picture, (index % columns * across, index // columns * down))
+    return grid
 
 
 def draw_records(
@@ -69,23 +104,25 @@ def draw_records(
     image: Record,
     panels: Sequence[Sequence[Record]],
     long_side: int | None = None,
-) -> Image.Image:
-    """The image once for each panel of COCO labels or detections, side by side."""
+    verdicts: Mapping[int, str] | None = None,
+) -> list[Image.Image]:
+    """The image once for each panel of COCO labels or detections. See `Mistakes.verdicts`."""
     pixels = read_for_display(image)
     label_of = {key: label for label, key in enumerate(truth.category_ids(classes))}
 
     def shape(record: Record) -> Shape:
         x, y, width, height = record["bbox"]
-        label = label_of[record["category_id"]]
+        label, mask = label_of[record["category_id"]], record["segmentation"]
         note = f"{record['score']:.2f}" if "iscrowd" not in record else "crowd" * record["iscrowd"]
-        outline = Shape((x, y, x + width, y + height), label, classes[label], note)
-        if not record["segmentation"]:
-            return outline
-        patch = Patch.decode(record["segmentation"], *pixels.shape[:2])
-        return outline._replace(patch=patch.pixels, corner=(patch.left, patch.top))
+        patch = Patch.decode(mask, *pixels.shape[:2]) if mask else None
+        mistake = (verdicts or {}).get(id(record), "")
+        return Shape((x, y, x + width, y + height), label, classes[label], note, patch, mistake)
 
     shapes = [(shape(r) for r in panel if r["category_id"] in label_of) for panel in panels]
-    pictures = [draw_shapes(pixels, each, long_side) for each in shapes]
+    return [draw_shapes(pixels, each, long_side, verdicts is not None) for each in shapes]
+
+
+def side_by_side(pictures: Sequence[Image.Image]) -> Image.Image:
     joined = np.hstack([np.asarray(picture) for picture in pictures])
     joined[:, pictures[0].width :: pictures[0].width] = 255  # a line between the panels
     return Image.fromarray(joined)

@@ -13,13 +13,14 @@ from PIL import Image
 from swin_det.errors import printable
 from swin_det.evaluation.coco import Evaluation
 from swin_det.evaluation.matches import MATCH_IOU, Mistakes, find_mistakes
-from swin_det.evaluation.tables import score_tables
+from swin_det.evaluation.tables import class_table, score_tables
 from swin_det.files import replacing
 from swin_det.reporting import charts
 from swin_det.reporting.fonts import drawable
-from swin_det.reporting.overlay import draw_records
+from swin_det.reporting.overlay import draw_records, side_by_side
 
 REPORT, PICTURE_FOLDER = "report.html", "report"
+BATCHES = f"{PICTURE_FOLDER}/batches.png"
 _WORST, _TYPICAL, _IMAGE_SIDE = 4, 4, 520
 
 
@@ -30,12 +31,17 @@ def write_report(
     metrics: Mapping[str, float | None],
     curves: Mapping[str, charts.Curves],
     evaluation: Evaluation | None,
+    summary: Sequence[str],
 ) -> None:
-    """`curves` has the run's "losses" and "scores", either of which may be empty."""
+    """`curves` has the run's "losses" and "scores", either of which may be empty. `summary` leads
+    the page, and `notes` follow it."""
     (work_dir / PICTURE_FOLDER).mkdir(exist_ok=True)
     templates = Environment(loader=PackageLoader("swin_det.reporting", ""), autoescape=True)
     templates.filters.update(printable=printable, png=partial(_png, work_dir / PICTURE_FOLDER))
     page = dict(title=title, notes=notes, tables=score_tables(metrics), charts=charts, **curves)
+    page["summary"] = summary
+    if curves["losses"] and (work_dir / BATCHES).exists():
+        page["batches"] = b64encode((work_dir / BATCHES).read_bytes()).decode()
     details = {} if evaluation is None else _details(evaluation)
     with replacing(work_dir / REPORT) as file:
         file.write(templates.get_template("report.html.jinja").render(page | details).encode())
@@ -48,6 +54,7 @@ def _details(evaluation: Evaluation) -> dict[str, Any]:
         evaluation=evaluation,
         mistakes=mistakes,
         iou=MATCH_IOU,
+        by_class=class_table(evaluation, mistakes.confusion),
         labels=charts.most_frequent(mistakes.confusion),
         short_names=[f"{s} is {name}" for s, name in shown_as.items() if s != printable(name)],
         examples=_examples(evaluation, mistakes),
@@ -65,9 +72,11 @@ def _examples(evaluation: Evaluation, mistakes: Mistakes) -> Iterator[tuple[str,
     for kind, chosen in dict(worst=keys[:worst], typical=keys[middle:][:_TYPICAL]).items():
         for number, key in enumerate(chosen, start=1):
             image, panels = images[key], [labels[key], found[key]]
-            picture = draw_records(evaluation.truth, evaluation.classes, image, panels, _IMAGE_SIDE)
+            pictures = draw_records(
+                evaluation.truth, evaluation.classes, image, panels, _IMAGE_SIDE, mistakes.verdicts
+            )
             counts = f"labels: {len(labels[key])}, mistakes: {mistakes.by_image[key]}"
-            yield kind, number, picture, f"{image['file_name']} ({counts})"
+            yield kind, number, side_by_side(pictures), f"{image['file_name']} ({counts})"
 
 
 def _png(folder: Path, picture: Figure | Image.Image, name: str) -> str:

@@ -8,7 +8,7 @@ from swin_det.data.images import ImageError
 from swin_det.data.problems import Problem, Problems
 from swin_det.evaluation.coco import Evaluation
 from swin_det.files import writing_to
-from swin_det.reporting.overlay import draw_records
+from swin_det.reporting.overlay import draw_records, side_by_side
 
 _SAMPLES, _SAMPLE_SIDE = 12, 1024
 
@@ -23,7 +23,7 @@ def draw_samples(labels: Annotations, folder: Path, prefix: str) -> list[Problem
     for number, image in enumerate(images[:_SAMPLES], start=1):
         panels = [by_image[image["id"]]]
         try:
-            picture = draw_records(labels, labels.classes, image, panels, _SAMPLE_SIDE)
+            (picture,) = draw_records(labels, labels.classes, image, panels, _SAMPLE_SIDE)
         except ImageError as error:
             item = f"{image['file_name']!r}: {error.reason}"
             corrupt.error("images that are corrupt", item, "Replace them.")
@@ -44,4 +44,5 @@ def draw_every_image(evaluation: Evaluation, folder: Path, min_score: float) -> 
         name = f"{number}_{name}" if name.casefold() in taken else name
         taken.add(name.casefold())
         panels = [labels[image["id"]], found[image["id"]]]
-        draw_records(evaluation.truth, evaluation.classes, image, panels).save(folder / name)
+        pictures = draw_records(evaluation.truth, evaluation.classes, image, panels)
+        side_by_side(pictures).save(folder / name)

@@ -22,6 +22,7 @@ from swin_det.weights.zoo import Published, find_published
 
 FORMAT_KEY = "format_version"
 FORMAT_VERSION = 1
+THRESHOLD_KEY = "score_threshold"
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")  # of DDP and torch.compile
 
 
@@ -72,6 +73,11 @@ class Checkpoint:
     @property
     def choices(self) -> RunChoices:
         return RunChoices(**{k: self.config[k] for k in RunChoices._fields if self.config.get(k)})
+
+    @property
+    def threshold(self) -> float | None:
+        """The minimum score that gave these weights their best F1 in validation."""
+        return self.meta.get(THRESHOLD_KEY)
 
     @property
     def progress(self) -> Progress | None:

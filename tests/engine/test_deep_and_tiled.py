@@ -103,12 +103,10 @@ def test_validation_test_and_predict_use_the_tile_of_training(tiny, tmp_path):
     options = dict(data=data, epochs=1, seed=0, work_dir=run, cfg_options=options)
     scores = train(tiny, tile=64, **options)
     expected = validated(tmp_path / "val.bbox.json")
-    assert len(expected) > 12  # which is the model's cap for one tile
     assert evaluate(run / "last.pth", data=data, work_dir=tmp_path / "test") == scores
     detector = Detector.load(run / "last.pth")
-    with pytest.warns(match="reached 12 detections"):
-        tiled, whole = (detector.predict(data / "val/a.png", score=0, tile=t) for t in (None, 0))
-    assert tiled.scores == pytest.approx(expected, abs=1e-6) and len(whole) == 12
+    tiled, whole = (detector.predict(data / "val/a.png", score=0, tile=t) for t in (None, 0))
+    assert tiled.scores == pytest.approx(expected, abs=1e-6) and len(whole) < len(tiled)
     with pytest.raises(InputError, match="was trained with --tile 64"):
         train(tiny, resume=True, image_size=(64, 64), **options)
 

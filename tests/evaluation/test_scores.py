@@ -116,7 +116,14 @@ def test_mistakes_worked_by_hand(tmp_path):
     truth = read_annotations(write(tmp_path / "truth.json", contents))
     found = [item | dict(segmentation=None) for item in found]
     mistakes = find_mistakes(score_detections(truth, found, ("a", "b"), ["bbox"]))
-    assert mistakes.threshold == 0.6
+    assert mistakes.threshold == 0.35  # midway between the last to keep and the first to drop
+    assert mistakes.rates.scores.tolist() == [0.9, 0.8, 0.7, 0.6, 0.1]
+    assert mistakes.rates.precision.tolist() == [1, 1 / 2, 1 / 3, 2 / 4, 2 / 5]
+    assert mistakes.rates.recall.tolist() == [1 / 4, 1 / 4, 1 / 4, 2 / 4, 2 / 4]
+    assert "4 detections for 4 objects, with precision 0.50, recall 0.50" in mistakes.advice
+    verdicts = [mistakes.verdicts.get(id(item)) for item in (*truth.instances, *found)]
+    assert verdicts[:5] == [None, "wrong class", None, "missed", None]
+    assert verdicts[5:] == [None, "wrong class", None, "false", None, None]
     assert mistakes.confusion.tolist() == [[1, 1, 0], [0, 1, 1], [0, 1, 0]]
     assert mistakes.by_image == {1: 3, 2: 0}
     assert mistakes.lowest_iou == {1: pytest.approx(8 / 12), 2: 1}

@@ -88,4 +88,4 @@ def test_a_head_that_we_do_not_know_is_left_alone():
 
 def test_a_released_checkpoint_gets_the_fast_parts_and_pickles():
     detector = pickle.loads(pickle.dumps(Detector.load(RELEASED / "run/best.pth")))
-    assert type(detector._model.rpn_head) is fast_heads.AcceleratedRPNHead
+    assert type(detector._finder.model.rpn_head) is fast_heads.AcceleratedRPNHead

@@ -111,7 +111,7 @@ def test_mmdets_names_run_on_our_backbone(name, mirror, shapes):
     weights = build_detector(model).state_dict()
     write_stand_in({k: v.shape for k, v in weights.items()}, mirror.folder / file_of(name))
     detector = Detector.load(name, image_size=(64, 64))
-    assert type(detector._model.backbone).__name__ == "SwinBackbone"
+    assert type(detector._finder.model.backbone).__name__ == "SwinBackbone"
     assert detector.classes == COCO_NAMES
     assert len(detector.predict(shapes / "val/0001.png", score=0)) > 0
 

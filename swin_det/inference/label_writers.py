@@ -1,0 +1,155 @@
+"""Detections as labels that a labelling tool imports. Each writer lists every image."""
+
+import csv
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import yaml
+
+from swin_det.data.masks import outline_of
+from swin_det.data.outlines import joined
+from swin_det.data.values import Id, Record
+from swin_det.errors import printable
+
+_FORMULA = re.compile(r"\s*[=+\-@]")
+_NUMBER_OR_DATE = re.compile(r"(?![1-9]\d{0,10}$|0$)(?=.*\d)[\d\s.,:/%eE+-]+|(?i:true|false)")
+
+
+class Found(NamedTuple):
+    label: int
+    score: float
+    box: list[float]  # x, y, width, height
+    polygons: list[np.ndarray] | None  # each [corners, 2]; None if the model has no masks
+    area: int | None  # of the mask
+
+
+class Labelled(NamedTuple):
+    name: str  # of its copy in the data set
+    source: str  # its name among the inputs
+    frame: int | None
+    width: int
+    height: int
+    objects: list[Found]
+
+
+class Writer:
+    """`path` is a new folder, or a file if the format keeps no images."""
+
+    NAME: str
+    IMAGES: str | None = "images"  # the folder for their copies
+
+    def __init__(self, path: Path, classes: Sequence[str], category_ids: Sequence[Id]) -> None:
+        self.path, self._classes = path, classes
+        are_numbers = all(isinstance(key, int) for key in category_ids)  # as other tools need
+        self._ids = category_ids if are_numbers else range(1, len(classes) + 1)
+        self._images: list[Record] = []
+        self._records: list[Any] = []
+
+    def add(self, image: Labelled) -> None:
+        raise NotImplementedError
+
+    def finish(self) -> None:
+        return None
+
+    def _write(self, name: str, text: str) -> None:
+        (file := self.path / name).parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text, "utf-8", "backslashreplace")
+
+
+class CocoWriter(Writer):
+    """In CVAT's layout."""
+
+    NAME = "coco"
+
+    def add(self, image: Labelled) -> None:
+        key, size = len(self._images) + 1, dict(width=image.width, height=image.height)
+        self._images.append(dict(id=key, file_name=image.name, **size))
+        for item in image.objects:
+            ids = dict(id=len(self._records) + 1, image_id=key, category_id=self._ids[item.label])
+            polygons = [each.ravel().tolist() for each in _rounded(item.polygons or [])]
+            area = item.area or round(item.box[2] * item.box[3], 2)
+            shape = dict(bbox=item.box, segmentation=polygons, area=area, iscrowd=0)
+            self._records.append(ids | shape | dict(score=item.score))
+
+    def finish(self) -> None:
+        names = [
+            dict(id=key, name=name) for key, name in zip(self._ids, self._classes, strict=True)
+        ]
+        contents = dict(info={}, images=self._images, categories=names, annotations=self._records)
+        self._write("annotations/instances_default.json", json.dumps(contents))
+
+
+class YoloWriter(Writer):
+    NAME = "yolo"
+
+    def add(self, image: Labelled) -> None:
+        lines = []
+        for item in image.objects:
+            x, y, width, height = item.box
+            points = np.array([[x + width / 2, y + height / 2], [width, height]])
+            if item.polygons is not None:  # Ultralytics misreads a file that mixes in boxes
+                points = joined(item.polygons or [np.reshape(outline_of(item.box), (4, 2))])
+            shares = (points / (image.width, image.height)).clip(0, 1).ravel()
+            lines.append(f"{item.label} {' '.join(f'{share:.6f}' for share in shares)}\n")
+        self._write(f"labels/{Path(image.name).stem}.txt", "".join(lines))
+
+    def finish(self) -> None:
+        settings = dict(train="images", val="images", nc=len(self._classes), names=[*self._classes])
+        self._write("data.yaml", yaml.safe_dump(settings, sort_keys=False))
+
+
+class LabelmeWriter(Writer):
+    NAME, IMAGES = "labelme", "."
+
+    def add(self, image: Labelled) -> None:
+        shapes = []
+        for number, item in enumerate(image.objects, start=1):
+            parts = item.polygons or [np.reshape(item.box, (2, 2)).cumsum(0)]
+            shape = dict(
+                label=self._classes[item.label],
+                score=item.score,
+                group_id=number if len(parts) > 1 else None,
+                shape_type="polygon" if item.polygons else "rectangle",
+                flags={},
+            )
+            shapes += [shape | dict(points=part.tolist()) for part in _rounded(parts)]
+        contents = dict(version="5.0.1", flags={}, shapes=shapes, imagePath=image.name)
+        contents |= dict(imageData=None, imageHeight=image.height, imageWidth=image.width)
+        self._write(f"{Path(image.name).stem}.json", json.dumps(contents))
+
+
+class TableWriter(Writer):
+    """A row for each object, and one for each image that has none."""
+
+    NAME, IMAGES = "results.csv", None
+    _HEADING = "file_name frame width height class score left top right bottom mask_area"
+
+    def add(self, image: Labelled) -> None:
+        start = [_as_text(image.source), image.frame, image.width, image.height]
+        for item in image.objects:
+            corners = np.reshape(item.box, (2, 2)).cumsum(0).round(2).ravel().tolist()
+            name = _as_text(self._classes[item.label])
+            self._records.append([*start, name, item.score, *corners, item.area])
+        if not image.objects:
+            self._records.append([*start, *[None] * 7])
+
+    def finish(self) -> None:
+        with self.path.open("w", encoding="utf-8-sig", newline="") as file:  # the mark is for Excel
+            csv.writer(file).writerows([self._HEADING.split(), *self._records])
+
+
+WRITERS = dict(coco=CocoWriter, yolo=YoloWriter, labelme=LabelmeWriter, csv=TableWriter)
+
+
+def _rounded(polygons: list[np.ndarray]) -> list[np.ndarray]:
+    return [each.round(2) for each in polygons]
+
+
+def _as_text(text: str) -> str:
+    """An apostrophe keeps a spreadsheet from running "=A1", or making "007" a 7 and "1-2" a date."""
+    is_at_risk = _FORMULA.match(text) or _NUMBER_OR_DATE.fullmatch(text)
+    return "'" * bool(is_at_risk) + printable(text)
