@@ -12,7 +12,9 @@ model = dict(
     type="AcceleratedCascadeRCNN",
     backbone=dict(frozen_stages=2),
     neck=dict(out_channels=_width, norm_cfg=_norm),
-    rpn_head=dict(in_channels=_width, feat_channels=_width, anchor_generator=dict(scales=[2, 4, 8])),
+    rpn_head=dict(
+        in_channels=_width, feat_channels=_width, anchor_generator=dict(scales=[2, 4, 8])
+    ),
     roi_head=dict(
         type="CascadeRoIHead",
         num_stages=len(_stages),

@@ -44,7 +44,8 @@ def _drawn(image: Any, sample: Any, classes: tuple[str, ...]) -> Image.Image:
     pixels = three_channels(image.permute(1, 2, 0).numpy())[..., ::-1]
     is_bytes = pixels.min() >= 0 and 1 < pixels.max() <= 255
     pixels = pixels.astype(np.uint8) if is_bytes else to_bytes(pixels, range_of([pixels]))
-    truth, shapes = sample.get("gt_instances") or {}, []
+    truth: Any = sample.get("gt_instances") or {}
+    shapes = []
     for index, box in enumerate(get_box_tensor(truth.bboxes).tolist() if "bboxes" in truth else ()):
         label = int(truth.labels[index])
         shape = Shape(box, label, classes[label] if label < len(classes) else str(label))

@@ -114,8 +114,8 @@ def train(
 
         if not any(key.startswith(("train_cfg", "param_scheduler")) for key in options):
             images_in_epoch = _count_images(cfg, splits["train"])
-            if note := schedule.fit_length(cfg, images_in_epoch, epochs, start and start.config):
-                notes.info(note)
+            if length := schedule.fit_length(cfg, images_in_epoch, epochs, start and start.config):
+                notes.info(length)
 
         if start is None and (first := start_from or cfg.get("load_from")):
             start, cfg.load_from = read_detector(first), str(first)

@@ -76,7 +76,8 @@ def find_mistakes(evaluation: Evaluation) -> Mistakes:
     rates = _rates(np.reshape(rows, (-1, 3)), none)
     threshold = _best_threshold(rates)
 
-    confusion, verdicts = np.zeros((none + 1, none + 1), int), {}
+    confusion = np.zeros((none + 1, none + 1), int)
+    verdicts: dict[int, str] = {}
     counts: Counter[Id] = Counter()
     for key, each in pairs.items():
         for pair in each:

@@ -79,7 +79,7 @@ def _resized(image: Tensor, sides: Tensor, fitted: Tensor, rounds: bool) -> Tens
 
 
 def _taps(before: Tensor, after: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-    """For each new pixel along an axis, the two old ones that it lies between, and their weights."""
+    """For each new pixel along an axis, the old ones on either side, and their weights."""
     places = ((torch.arange(after).double() + 0.5) * (1 / (after / before)) - 0.5).float()  # type: ignore[call-overload]
     first, last = places.floor(), before.float() - 1
     pixels = [torch.minimum((first + step).clamp(min=0), last).long() for step in (0, 1)]

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -82,7 +83,7 @@ class Detections:
         if pixels.shape[:2] != tuple(self.size):
             sizes = ("{1}x{0}".format(*size) for size in (self.size, pixels.shape))
             raise InputError("These objects are of a {} image, and this one is {}.".format(*sizes))
-        boxes, patches = self.boxes.tolist(), self.patches or [None] * len(self)
+        boxes, patches = self.boxes.tolist(), self.patches or repeat(None)
         notes = (f"{score:.2f}" for score in self.scores)
         return draw_shapes(
             pixels, map(Shape, boxes, self.labels.tolist(), self.class_names, notes, patches)

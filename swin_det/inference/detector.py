@@ -72,10 +72,10 @@ class Detector:
         `tile` is the side, in the image's pixels, of overlapping tiles to cover it with; the
         default is that of training, and 0 takes the image whole.
         `max_detections` holds for each image or tile; reaching it gives a warning.
-        `classes` are the names to keep. Of two boxes of a class that overlap by more than `nms_iou`,
-        the weaker is dropped; with `agnostic_nms`, whatever their classes."""
+        `classes` are the names to keep. Of two boxes of a class that overlap by more than
+        `nms_iou`, the weaker is dropped; with `agnostic_nms`, whatever their classes."""
         if holds_many(photo):
-            raise InputError(f"{photo} is a folder or a video. Use predict_each.")
+            raise InputError(f"{photo!s} is a folder or a video. Use predict_each.")
         options: Any = dict(score=score, tile=tile, max_detections=max_detections, bgr=bgr)
         options |= dict(classes=classes, nms_iou=nms_iou, agnostic_nms=agnostic_nms)
         return next(self.predict_each([photo], **options))
@@ -116,7 +116,7 @@ class Detector:
         if self.threshold is None:
             raise InputError(
                 "This model records no threshold for --score auto. A run's best.pth does, once "
-                "validation finds anything right. `swin-det test` prints the one to give as --score."
+                "validation finds anything right. `swin-det test` prints a --score to give."
             )
         return self.threshold
 

@@ -117,7 +117,7 @@ class LabelmeWriter(Writer):
                 flags={},
             )
             shapes += [shape | dict(points=part.tolist()) for part in _rounded(parts)]
-        contents = dict(version="5.0.1", flags={}, shapes=shapes, imagePath=image.name)
+        contents: Record = dict(version="5.0.1", flags={}, shapes=shapes, imagePath=image.name)
         contents |= dict(imageData=None, imageHeight=image.height, imageWidth=image.width)
         self._write(f"{Path(image.name).stem}.json", json.dumps(contents))
 
@@ -150,6 +150,6 @@ def _rounded(polygons: list[np.ndarray]) -> list[np.ndarray]:
 
 
 def _as_text(text: str) -> str:
-    """An apostrophe keeps a spreadsheet from running "=A1", or making "007" a 7 and "1-2" a date."""
+    """An apostrophe keeps a spreadsheet from running "=A1", or reading "007" as a number."""
     is_at_risk = _FORMULA.match(text) or _NUMBER_OR_DATE.fullmatch(text)
     return "'" * bool(is_at_risk) + printable(text)
