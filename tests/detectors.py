@@ -57,6 +57,7 @@ def tiny_config(name="demo"):
         }:
             node[key] = width
         node.update(dict.fromkeys(node.keys() & {"nms_pre", "max_per_img", "num"}, 12))
+        node.update(dict.fromkeys(node.keys() & {"num_groups"}, 2))
     cfg.model.neck.in_channels = [width * 2**stage for stage in range(4)]
     set_image_size(cfg, (64, 64))
     for phase in ("train", "val", "test"):

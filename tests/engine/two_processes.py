@@ -16,6 +16,7 @@ from tests.detectors import tiny_config
 VARIANTS = {
     "plain": ("demo", {}),
     "cascade": ("cascade_mask_rcnn_swin_t", {}),
+    "lite": ("mask_rcnn_swin_t_lite", {}),
     "frozen": ("demo", {"model.backbone.frozen_stages": 2}),
     "with_cp": ("demo", {"model.backbone.with_cp": True}),
     "accumulating": ("demo", {"optim_wrapper.accumulative_counts": 2}),

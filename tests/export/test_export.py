@@ -79,7 +79,7 @@ def test_a_frozen_size_is_caught(part, target, trained, tmp_path, monkeypatch):
     ("config", "mention"),
     [
         ("retinanet_swin_t", "RetinaHead"),
-        ("cascade_mask_rcnn_swin_t", "CascadeRoIHead"),
+        ("sparse_rcnn_swin_t", "SparseRoIHead"),
         ("demo", "untrained"),
     ],
 )

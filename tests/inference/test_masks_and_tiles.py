@@ -5,8 +5,9 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from pycocotools import mask as rle
 
 from swin_det.data.patches import Patch
+from swin_det.data.seams import join
+from swin_det.data.tiles import cover
 from swin_det.inference.detections import Detections, Instance
-from swin_det.inference.tiles import cover, join
 
 
 @given(arrays(bool, array_shapes(min_dims=2, max_dims=2, max_side=7)))
