@@ -10,7 +10,7 @@ from mmengine.dist import is_distributed
 from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import DefaultScope
 
-from swin_det.compat import transformers_bert
+from swin_det.compat import mmdet_ssd, transformers_bert
 from swin_det.config.classes import set_class_count
 from swin_det.config.loading import config_errors, nested_dicts
 from swin_det.config.vetting import type_name
@@ -40,6 +40,7 @@ def build_model(model: dict[str, Any], scope: str | None = None) -> Any:
         built = MODELS.build(model)
     if type_name(model.get("language_model") or {}) == "BertModel":
         transformers_bert.adapt(built.language_model)
+    mmdet_ssd.adapt(built)
     return built
 
 

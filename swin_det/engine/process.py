@@ -50,7 +50,7 @@ def describe_device() -> str:
         return f"Device: cuda ({torch.cuda.get_device_name()})."
     if kind != "cpu":
         return f"Device: {kind}."
-    text = f"Device: cpu ({torch.get_num_threads()} threads)."
+    text = f"Device: cpu (threads: {torch.get_num_threads()})."
     if shutil.which("nvidia-smi") and not torch.cuda.is_available():
         cause = "finds no GPU" if torch.version.cuda else "is built without CUDA"
         text += f" An NVIDIA driver is installed, but this torch {cause}."
