@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from swin_det.errors import InputError
 from swin_det.export.rcnn_graph import RcnnGraph, limits_of
+from swin_det.inference.pixels import PixelReader
 from swin_det.inference.saved_model import SavedModel
 
 _ONE = 2**11  # a weight of 1 in OpenCV's fixed-point resizing
@@ -28,24 +29,37 @@ def size_to_fit(saved: SavedModel) -> tuple[int, int]:
     return max(step.scale), min(step.scale)
 
 
+class Fit(nn.Module):
+    """mmdet's `Resize`. Its doubles all have an axis: the exporter makes float32 of scalars."""
+
+    def __init__(self, size: tuple[int, int], reader: PixelReader) -> None:
+        super().__init__()
+        self._size, self._reader = torch.tensor(size).double(), reader
+
+    def forward(self, image: Tensor) -> tuple[Tensor, Tensor]:
+        """[H, W, C] to floats [h, w, C], and the factors h / H and w / W."""
+        if self._reader.color_type == "grayscale":
+            luma = (image.int() * torch.tensor(_LUMA, dtype=torch.int32)).sum(2, keepdim=True)
+            image = _divided(luma + _LUMA_ONE // 2, _LUMA_ONE)
+        sides = torch.stack([torch.as_tensor(image.shape[axis]) for axis in (0, 1)]).double()
+        long_and_short = torch.cat([sides.amax(0, keepdim=True), sides.amin(0, keepdim=True)])
+        scale = (self._size / long_and_short).amin(0, keepdim=True)
+        fitted = (sides * scale + 0.5).long().clamp(min=1).double()
+        return _resized(image, sides, fitted, not self._reader.to_float32), (fitted / sides).float()
+
+
 class EndToEndGraph(nn.Module):
     def __init__(self, saved: SavedModel) -> None:
         super().__init__()
-        self.rcnn, self._size = RcnnGraph(saved.model, None), size_to_fit(saved)
-        self._reader, self._paste = saved.reader, torch.jit.script(_one_by_one)
+        self.fit = Fit(size_to_fit(saved), saved.reader)
+        self.rcnn, self._paste = RcnnGraph(saved.model, None), torch.jit.script(_one_by_one)
 
     def forward(self, image: Tensor, score: Tensor) -> tuple[Tensor, ...]:
         """[H, W, 3] RGB bytes and a minimum score, to what `RcnnGraph` gives."""
         height, width = image.shape[:2]
-        if self._reader.color_type == "grayscale":
-            luma = (image.int() * torch.tensor(_LUMA, dtype=torch.int32)).sum(2, keepdim=True)
-            image = _divided(luma + _LUMA_ONE // 2, _LUMA_ONE)
-        sides = torch.stack([torch.as_tensor(height), torch.as_tensor(width)]).double()
-        scale = torch.minimum(self._size[0] / sides.max(), self._size[1] / sides.min())
-        fitted = (sides * scale + 0.5).long().clamp(min=1)
-        resized = _resized(image, sides, fitted, rounds=not self._reader.to_float32)
+        resized, factors = self.fit(image)
         boxes, scores, labels, *masks = self.rcnn.detect(resized.permute(2, 0, 1)[None], score)
-        boxes = boxes / (fitted / sides).float()[torch.tensor([1, 0, 1, 0])]
+        boxes = boxes / factors[torch.tensor([1, 0, 1, 0])]
         found = torch.minimum(boxes.clamp(min=0), limits_of(height, width)), scores, labels
         if not masks:
             return found
@@ -65,7 +79,7 @@ def _one_by_one(tall: Tensor, across: Tensor, threshold: Tensor) -> Tensor:
 def _resized(image: Tensor, sides: Tensor, fitted: Tensor, rounds: bool) -> Tensor:
     """[H, W, C] to floats [h, w, C], as `cv2.resize` does. ONNX's Resize rounds bytes otherwise,
     which is enough to tip a threshold."""
-    (rows, downs), (columns, acrosses) = (_taps(sides[axis], fitted[axis]) for axis in (0, 1))
+    (rows, downs), (columns, acrosses) = map(_taps, sides.split(1), fitted.split(1))
     if rounds:
         downs, acrosses = ([(w * _ONE).round().int() for w in each] for each in (downs, acrosses))
     blended = []
@@ -80,7 +94,8 @@ def _resized(image: Tensor, sides: Tensor, fitted: Tensor, rounds: bool) -> Tens
 
 def _taps(before: Tensor, after: Tensor) -> tuple[list[Tensor], list[Tensor]]:
     """For each new pixel along an axis, the old ones on either side, and their weights."""
-    places = ((torch.arange(after).double() + 0.5) * (1 / (after / before)) - 0.5).float()  # type: ignore[call-overload]
+    centres = torch.arange(after.long()[0]).double() + 0.5  # type: ignore[call-overload]
+    places = (centres * (after / before).reciprocal() - 0.5).float()
     first, last = places.floor(), before.float() - 1
     pixels = [torch.minimum((first + step).clamp(min=0), last).long() for step in (0, 1)]
     return pixels, [1 - (places - first), places - first]

@@ -21,7 +21,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
         ("train mask_rcnn_swin_t", ["data/coco/annotations", "--data", "demo"]),
         ("train mask_rcnn", ["no config", "mask_rcnn_swin_t"]),
         ("train demo --data nowhere", ["nowhere", "--data"]),
-        ("train demo --data . ", ["annotations/instances_train.json", "--train-file"]),
+        ("train demo --data . ", ["no labels", "COCO JSON, YOLO", "--train-file"]),
         ("train demo --images .", ["--data"]),
         ("check nowhere", ["nowhere"]),
         ("eval gone.json gone.json", ["gone.json"]),
@@ -78,9 +78,10 @@ def test_a_server_without_libgl(tmp_path):
     "line", ["--traceback eval a.json a.json", "eval a.json a.json --traceback"]
 )
 def test_traceback_shows_the_cause(line, capsys):
+    Path("a.json").write_text("{")
     assert main(line.split()) == 2
     message = capsys.readouterr().err
-    assert "FileNotFoundError" in message and message.count("Cannot read a.json") == 1
+    assert "JSONDecodeError" in message and message.count("InputError: ") == 1
 
 
 @pytest.mark.parametrize("option", ["model.neck.type=Absent", "train_dataloader.batch_size=0"])

@@ -4,22 +4,26 @@ import shutil
 
 import cv2
 import numpy as np
+import onnxruntime
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from PIL import Image
 
 from swin_det import Detector, InputError, RunError, train
 from swin_det.cli.main import main
 from swin_det.export import end_to_end
+from swin_det.export.tracing import _traced
 from swin_det.export.writing import export
+from swin_det.inference.pixels import PixelReader
 from tests.detectors import tiny_config
 from tests.inference.test_predict import assert_same, results
 from tests.test_docs import examples
 
+import mmcv
+
 SLOW = pytest.mark.slow
-SIDES = st.tuples(st.integers(1, 70), st.integers(1, 70))
 
 
 @pytest.fixture(scope="module")
@@ -40,11 +44,25 @@ def photo(shapes, tmp_path):
     return tmp_path / "photo.jpg"
 
 
-@given(SIDES, SIDES)
-def test_resizing_is_opencvs(before, after):
-    image = torch.randint(256, (*before, 3), dtype=torch.uint8)
-    ours = end_to_end._resized(image, torch.tensor(before).double(), torch.tensor(after), True)
-    np.testing.assert_array_equal(ours, cv2.resize(image.numpy(), after[::-1]))
+@pytest.mark.parametrize("color_type", ["color", "grayscale"])
+@pytest.mark.parametrize("size", [(128, 128), (448, 320)])
+def test_the_graph_resizes_as_mmdet_does_to_the_last_bit(size, color_type):
+    reader, axes = PixelReader(color_type), dict(image={0: "H", 1: "W"}, out={}, factors={})
+    graph = _traced(end_to_end.Fit(size, reader), axes, torch.zeros(50, 60, 3, dtype=torch.uint8))
+    session = onnxruntime.InferenceSession(graph)
+
+    @given(st.integers(8, 1500), st.integers(8, 1500))
+    @example(250, 331)
+    @example(256, 256)
+    def compare(height, width):
+        image = torch.randint(256, (height, width, 3), dtype=torch.uint8).numpy()
+        grey = cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)
+        expected = mmcv.imrescale(image if color_type == "color" else grey, size)
+        np.testing.assert_array_equal(
+            session.run(None, dict(image=image))[0], np.atleast_3d(expected)
+        )
+
+    compare()
 
 
 @SLOW

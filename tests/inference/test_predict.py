@@ -14,8 +14,8 @@ from pycocotools import mask as rle
 
 from swin_det import Detector, InputError, evaluate
 from swin_det.cli.main import main
+from swin_det.data.images import read_image
 from swin_det.evaluation.results_file import score
-from swin_det.inference import predict as predicting
 from tests.data.test_video import write_source
 from tests.datasets import annotation_file
 
@@ -160,14 +160,14 @@ def test_a_video(checkpoint, shapes, tmp_path, capsys):
 
 
 def test_images_are_let_go(checkpoint, trained, tmp_path, monkeypatch):
-    photos, alive, read_image = [], [], predicting.read_image
+    photos, alive = [], []
 
-    def read(path):
+    def read(*arguments):
         alive.append(sum(photo() is not None for photo in photos))
-        photos.append(weakref.ref(pixels := read_image(path)))
+        photos.append(weakref.ref(pixels := read_image(*arguments)))
         return pixels
 
-    monkeypatch.setattr(predicting, "read_image", read)
+    monkeypatch.setattr("swin_det.inference.pixels.read_image", read)
     run(checkpoint, trained[0] / "shapes/val", "--out", tmp_path, "--batch-size=2")
     assert len(alive) == 40 and max(alive) <= 4
 
@@ -226,12 +226,12 @@ def test_bad_flags(flag, checkpoint, shapes, tmp_path):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_run_keeps_what_is_done(number, checkpoint, shapes, tmp_path, monkeypatch):
-    def read(path, read_image=predicting.read_image):
+    def read(path, *more):
         if path.name == "0003.png":
             os.kill(os.getpid(), number)
-        return read_image(path)
+        return read_image(path, *more)
 
-    monkeypatch.setattr(predicting, "read_image", read)
+    monkeypatch.setattr("swin_det.inference.pixels.read_image", read)
     assert run(checkpoint, shapes / "val", "--out", tmp_path, "--score=0.1") == 130
     assert {record["file_name"] for record in results(tmp_path)} == {"0001.png", "0002.png"}
 

@@ -113,7 +113,7 @@ def test_predict_save_check_and_train(trained, tiny, shapes, tmp_path, capsys):
     out = tmp_path / "out"
     assert run(trained[0] / "best.pth", tmp_path / "in", "--out", out, "--save", *SETS) == 0
     counts, printed = Counter(r["category_name"] for r in results(out)), capsys.readouterr().out
-    assert all(f"{name} {n}" in " ".join(printed.split()) for name, n in counts.items())
+    assert all(f"{name} | {n} |" in " ".join(printed.split()) for name, n in counts.items())
     assert "images/s" in printed
     for name in SETS:
         (labels,) = splits(out / name)
