@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -34,9 +35,9 @@ class LoadPhoto(LoadImageFromFile):
     """Reads an image the way that its labels were drawn, and names one that is corrupt. OpenCV
     would fill the rest of a cut-off file with grey."""
 
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options)
-        self._recent: dict[Path, np.ndarray] = {}
+    @cached_property
+    def _recent(self) -> dict[Path, np.ndarray]:
+        return {}
 
     def _decoded(self, path: Path, *options: Any) -> np.ndarray:
         """Many crops come from one image, and decoding it takes longer than a step."""
