@@ -183,7 +183,8 @@ def test_other_channels_predict_and_export_as_they_train(
     assert expected
     for image in (file, Image.open(file), np.asarray(Image.open(file))):
         assert detector.predict(image, score=0).scores == pytest.approx(expected, abs=1e-6)
-    assert predict(checkpoint, [file], tmp_path / "out", score=0) == (1, len(expected), 0)
+    counts = predict(checkpoint, [file], tmp_path / "out", score=0).counts
+    assert sum(counts.values()) == len(expected)
     assert "equal torch's" in export(checkpoint, tmp_path / "model.onnx")
     if channels == 4:
         with pytest.raises(InputError, match="3 channels, and the model takes 4"):
