@@ -146,7 +146,8 @@ def test_nothing_to_resume(tiny, shapes, tmp_path, capsys):
 def test_a_long_epoch_is_saved_on_the_way(tiny, shapes, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("swin_det.engine.loops._SECONDS_BETWEEN_SAVES", 0)
     train(tiny, data=shapes, epochs=1, work_dir=tmp_path)
-    assert capsys.readouterr().out.count("last.pth\n") == 5
+    training = capsys.readouterr().out.partition("Validation after")[0]
+    assert training.count("last.pth\n") == 5
 
 
 @ON_CPU
