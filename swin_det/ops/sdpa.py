@@ -15,6 +15,8 @@ from swin_det.ops.windows import Ints, Pair, relative_position_bias, window_chun
 def unsupported_reason(maps: Tensor, window: Pair, head_width: int, dropout: float) -> str | None:
     if torch.jit.is_tracing():
         return "a trace would keep one image size's indices"
+    if torch.onnx.is_in_onnx_export():
+        return "ONNX has no translation of its operator"
     if torch.compiler.is_compiling() and dropout:
         return "it has no attention dropout under torch.compile"
     return None

@@ -33,8 +33,8 @@ def unsupported_reason(maps: Tensor, window: Pair, head_width: int, dropout: flo
         return f"it does not take {maps.dtype}"
     if not (maps.is_cuda or _IS_INTERPRETED):
         return f"it needs a CUDA device, and the input is on {maps.device.type}"
-    if torch.jit.is_tracing():
-        return "it cannot be traced"
+    if torch.jit.is_tracing() or torch.onnx.is_in_onnx_export():
+        return "it cannot be traced or exported"
     return None
 
 

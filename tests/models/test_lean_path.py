@@ -156,6 +156,14 @@ def test_compiles_whole_and_once_for_all_sizes(train, backend, depths):
     assert counter.frame_count == 2  # torch's own rule: one for the first size, one for any
 
 
+def test_torchs_current_onnx_exporter_meets_only_standard_operators(images, monkeypatch):
+    monkeypatch.setattr(torch.onnx, "is_in_onnx_export", lambda: True)
+    model = narrow_trunk().eval()
+    program = torch.export.export(model, (images,), strict=False)
+    assert not [node for node in program.graph.nodes if "swin_det" in str(node.target)]
+    assert_all_close(program.module()(images), model(images))
+
+
 def test_a_trace_is_not_tied_to_its_size(images):
     model = narrow_trunk().eval()
     with pytest.warns(torch.jit.TracerWarning):
