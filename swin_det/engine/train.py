@@ -231,6 +231,12 @@ def _fit_to_labels(cfg: Config, training: list[Split], notes: Notes) -> None:
     if labels and masks.wants_masks(cfg) and not any(each.has_masks for each in labels):
         masks.drop_masks(cfg)
         notes.warn("The training data has no masks, so this run trains and scores boxes alone.")
+    if masks.wants_masks(cfg) and (steps := masks.steps_without_masks(cfg)):
+        masks.drop_masks(cfg, cause := f"{' and '.join(steps)} cannot move masks")
+        notes.warn(
+            f"{cause}, so this run trains and scores boxes alone. CachedMosaic, CachedMixUp and "
+            "Rotate keep them."
+        )
     if labels:  # see RunChoices
         cfg.category_ids = [[name, key] for key, name in labels[0].categories.items()]
         cfg.trained_on = list(Identity.of(labels))

@@ -95,6 +95,26 @@ def test_a_hook_switches_the_pipeline_and_a_run_without_labels_stops(run, monkey
         run(cfg, epochs=None)
 
 
+@pytest.mark.parametrize("mixing", [["Mosaic", "RandomAffine"], ["RandomShift"]])
+def test_steps_that_cannot_move_masks_train_boxes_alone(mixing, run, capsys):
+    cfg = tiny_config()
+    known = dict(Mosaic=dict(img_scale=(64, 64)), RandomAffine=dict(border=(-32, -32)))
+    steps = [dict(known.get(name, {}), type=name) for name in [*mixing, "PackDetInputs"]]
+    plain = dict(cfg.train_dataloader.dataset, pipeline=cfg.train_dataloader.dataset.pipeline[:2])
+    mixed = dict(type="MultiImageMixDataset", dataset=plain, pipeline=steps)
+    cfg.train_dataloader.dataset, cfg.train_dataloader.batch_sampler = mixed, None
+    scores = run(cfg, image_size=(96, 96))
+    assert f"{' and '.join(mixing)} cannot move masks" in "".join(capsys.readouterr())
+    assert not any("segm" in key for key in scores)
+
+
+def test_a_head_that_needs_masks_refuses_a_step_that_cannot_move_them(run, no_steps):
+    cfg = load_config("mmdet::rtmdet/rtmdet-ins_tiny_8xb32-300e_coco.py")
+    cfg.train_dataloader.dataset.pipeline.insert(-1, dict(type="RandomShift"))
+    with pytest.raises(InputError, match=r"RandomShift cannot move masks, and .* cannot train"):
+        run(cfg)
+
+
 def test_a_short_run_that_never_saw_a_label_fails(run):
     cfg = tiny_config()
     cut = dict(type="FilterAnnotations", min_gt_bbox_wh=(999, 999), keep_empty=False)
