@@ -72,7 +72,9 @@ def predict(
     batch_size = batch_size or (4 if chosen_device.type == "cuda" else 1)
     tile = saved.tile if tile is None else tile
     options: Any = dict(score=score, tile=tile, batch_size=batch_size, **selection)
-    detect = partial(Detector(saved, chosen_device).predict_each, **options)
+    detect: Callable[..., Iterator[Detections]] = partial(
+        Detector(saved, chosen_device).predict_each, **options
+    )
     list(detect([]))  # so that a bad option is one error, and not a warning for each image
     category_ids = labels.category_ids(saved.classes) if labels else saved.category_ids
 
