@@ -54,9 +54,11 @@ model = dict(
 del _width, _norm, _stages, _box_head, _rcnn
 
 train_dataloader = _base_.train_dataloader
-train_dataloader.dataset.pipeline[2].scales = [(1333, short) for short in range(320, 801, 80)]
+train_dataloader.dataset.pipeline[2].scales = [(1333, short) for short in range(160, 801, 80)]
+# Not PhotoMetricDistortion, which swaps channels: classes may differ by colour.
+train_dataloader.dataset.pipeline.insert(3, dict(type="YOLOXHSVRandomAug"))
 
-auto_epochs = 16  # for 64 images; --data fits the length to the size of the set
+auto_epochs = 22  # for 64 images; --data fits the length to the size of the set
 train_cfg = dict(max_epochs=auto_epochs, val_interval=auto_epochs // 4)
 default_hooks = dict(checkpoint=dict(interval=auto_epochs // 4))
 optim_wrapper = _base_.optim_wrapper

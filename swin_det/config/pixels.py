@@ -1,4 +1,4 @@
-"""How a run's images reach its model: the range of deep ones, and tiles."""
+"""How a run's images reach its model: their colours, the range of deep ones, and tiles."""
 
 from mmengine.config import Config
 
@@ -15,6 +15,18 @@ def takes_raw_files(cfg: Config) -> bool:
     """Whether the pipeline loads a file's own channels and values."""
     datasets = (each for phase in PHASES for each in datasets_of(cfg, phase) if "pipeline" in each)
     return any(loading_step(each).get("color_type") == "unchanged" for each in datasets)
+
+
+def drop_unfit_jitter(cfg: Config) -> bool:
+    """Remove mmdet's HSV jitter, if any, where it would not get 8-bit colour. It raises on one
+    channel, does nothing to four, and takes the colour out of floats."""
+    is_dropped = False
+    for dataset in (each for each in datasets_of(cfg, "train") if "pipeline" in each):
+        loading, steps = loading_step(dataset), dataset["pipeline"]
+        if loading.get("to_float32") or loading.get("color_type") in ("grayscale", "unchanged"):
+            dataset["pipeline"] = [s for s in steps if type_name(s) != "YOLOXHSVRandomAug"]
+            is_dropped |= len(dataset["pipeline"]) < len(steps)
+    return is_dropped
 
 
 def set_value_range(cfg: Config, data: RunData, value_range: ValueRange) -> None:

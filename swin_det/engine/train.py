@@ -197,6 +197,8 @@ def _fit_to_images(
     if value_range is not None:
         pixels.set_value_range(cfg, data, value_range)
         notes.info("Images of over 8 bits are scaled from {:g} to {:g}.".format(*cfg.value_range))
+    if pixels.drop_unfit_jitter(cfg):
+        notes.warn("YOLOXHSVRandomAug is left out, as the images are not loaded as 8-bit colour.")
     if tile is not None:
         pixels.set_tile(cfg, data, tile)
     elif size := test_scale(cfg):

@@ -4,6 +4,7 @@ import pytest
 
 from swin_det import train
 from swin_det.config.loading import load_config
+from swin_det.config.pixels import drop_unfit_jitter
 from swin_det.config.schedule import fit_length
 from swin_det.errors import Stopped
 from tests.detectors import tiny_config
@@ -19,7 +20,7 @@ def lite(tmp_path):
     return tmp_path / "lite.py"
 
 
-@pytest.mark.parametrize(("images", "epochs"), [(3, 32), (20, 29), (64, 16), (256, 8), (5000, 6)])
+@pytest.mark.parametrize(("images", "epochs"), [(3, 44), (20, 39), (64, 22), (256, 11), (5000, 6)])
 def test_the_length_follows_the_data(images, epochs):
     assert f"get {epochs} epochs" in fit_length(cfg := load_config(LITE), images, None, None)
     assert cfg.train_cfg.max_epochs == cfg.param_scheduler[-1].end == epochs
@@ -32,6 +33,35 @@ def test_a_chosen_length_stays():
     cfg.train_cfg.max_epochs = 3
     assert fit_length(cfg, 5000, None, None) is None
     assert cfg.train_cfg.max_epochs == 3
+
+
+@pytest.mark.parametrize(
+    ("loading", "is_kept"),
+    [
+        ({}, True),
+        (dict(color_type="grayscale"), False),
+        (dict(color_type="unchanged"), False),
+        (dict(to_float32=True), False),
+    ],
+)
+def test_colour_jitter_is_for_eight_bit_colour(loading, is_kept):
+    cfg = load_config(LITE)
+    cfg.train_dataloader.dataset.pipeline[0].update(loading)
+    assert drop_unfit_jitter(cfg) != is_kept
+    assert ("YOLOXHSVRandomAug" in cfg.pretty_text) == is_kept
+
+
+@pytest.mark.slow
+def test_it_trains_in_grey_and_in_tiles(shapes, tmp_path, capsys):
+    cfg = tiny_config(LITE)
+    cfg.model.backbone.in_channels = 1
+    cfg.model.data_preprocessor.update(bgr_to_rgb=False, mean=[114.0], std=[58.0])
+    for phase in ("train", "val", "test"):
+        cfg[f"{phase}_dataloader"].dataset.pipeline[0].color_type = "grayscale"
+    cfg.dump(tmp_path / "grey.py")
+    scores = train(tmp_path / "grey.py", data=shapes, epochs=1, tile=96, work_dir=tmp_path / "run")
+    assert "coco/segm_mAP" in scores
+    assert "YOLOXHSVRandomAug is left out" in "".join(capsys.readouterr())
 
 
 @ON_CPU
