@@ -49,8 +49,9 @@ model = dict(
             for iou, _ in _stages
         ],
     ),
-    test_cfg=dict(rpn=dict(max_per_img=200)),
+    test_cfg=dict(rpn=dict(max_per_img=128)),
 )
+auto_proposals = True  # --data raises them to five for each object of the fullest image
 del _width, _norm, _stages, _box_head, _rcnn
 
 train_dataloader = _base_.train_dataloader

@@ -64,6 +64,19 @@ def fit_caps(cfg: Config, most_objects: int) -> int | None:
     return count
 
 
+def raise_proposals(cfg: Config, count: int) -> bool:
+    """Whether the RPN kept fewer in testing."""
+    rpn = (cfg.model.get("test_cfg") or {}).get("rpn") or {}
+    if is_raised := 0 < rpn.get("max_per_img", 0) < count:
+        rpn["max_per_img"] = cfg.proposals = count  # see RunChoices
+    return is_raised
+
+
+def fit_proposals(cfg: Config, most_objects: int) -> bool:
+    """For a config that keeps few proposals, to be fast on images with few objects."""
+    return bool(cfg.get("auto_proposals")) and raise_proposals(cfg, _PROPOSALS * most_objects)
+
+
 def cap_for(most_objects: int) -> int:
     """With room for false positives, and for images that are more crowded still."""
     return max(ceil(1.5 * most_objects / 100) * 100, COCO_MAX_DETECTIONS)

@@ -6,7 +6,7 @@ from typing import Any
 
 from mmengine.config import Config
 
-from swin_det.config.caps import set_max_detections
+from swin_det.config.caps import raise_proposals, set_max_detections
 from swin_det.config.classes import COCO_NAMES, set_class_count, set_classes
 from swin_det.config.data import datasets_of
 from swin_det.config.image_size import set_image_size
@@ -61,6 +61,8 @@ def config_for(
             set_classes(cfg, checkpoint.classes)
         if checkpoint.choices.max_detections:
             set_max_detections(cfg, checkpoint.choices.max_detections)
+        if checkpoint.choices.proposals:
+            raise_proposals(cfg, checkpoint.choices.proposals)
     if image_size:
         set_image_size(cfg, image_size)
     return cfg

@@ -180,6 +180,8 @@ def _set_caps(cfg: Config, data: RunData, given: int | None, may_fit: bool, note
         caps.set_max_detections(cfg, given)
     elif may_fit and (given := caps.fit_caps(cfg, most)):
         notes.info(f"An image has {most} objects, so --max-detections is set to {given}.")
+    if may_fit and caps.fit_proposals(cfg, most):
+        notes.info(f"An image has {most} objects, so testing keeps {cfg.proposals} proposals.")
     if warning := caps.describe_cap(cfg.model, most):
         notes.warn(warning)
     in_all_tiles = max(caps.cap_for(caps.most_objects_in(splits)), given or 0)

@@ -40,6 +40,7 @@ class RunChoices(NamedTuple):
     total_batch_size: int | None = None
     value_range: tuple[float, float] | None = None  # of images with over 8 bits
     tile: int | None = None
+    proposals: int | None = None  # in testing, where the data raised them
 
 
 class Progress(NamedTuple):

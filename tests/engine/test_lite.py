@@ -3,9 +3,11 @@
 import pytest
 
 from swin_det import train
+from swin_det.config.caps import fit_proposals
 from swin_det.config.loading import load_config
 from swin_det.config.pixels import drop_unfit_jitter
 from swin_det.config.schedule import fit_length
+from swin_det.config.trained import config_for, read_detector
 from swin_det.errors import Stopped
 from tests.detectors import tiny_config
 from tests.engine.test_resuming import ON_CPU, assert_same_run, load, signal_at
@@ -33,6 +35,15 @@ def test_a_chosen_length_stays():
     cfg.train_cfg.max_epochs = 3
     assert fit_length(cfg, 5000, None, None) is None
     assert cfg.train_cfg.max_epochs == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "objects", "proposals"),
+    [(LITE, 3, 128), (LITE, 90, 450), ("demo", 90, 100)],
+)
+def test_the_proposals_follow_the_data_where_a_config_asks(name, objects, proposals):
+    fit_proposals(cfg := load_config(name), objects)
+    assert cfg.model.test_cfg.rpn.max_per_img == proposals
 
 
 @pytest.mark.parametrize(
@@ -82,6 +93,12 @@ def test_it_resumes_exactly(lite, shapes, tmp_path, monkeypatch):
 def test_it_starts_from_its_own_checkpoints(lite, shapes, tmp_path):
     options = dict(data=shapes, epochs=1, seed=0)
     train(lite, work_dir=tmp_path / "first", **options)
+    first = read_detector(tmp_path / "first/best.pth")
+    proposals = first.config["model"]["test_cfg"]["rpn"]["max_per_img"]
+    assert proposals > load_config(lite).model.test_cfg.rpn.max_per_img
+    for config in (None, lite):
+        assert config_for(first, config, None).model.test_cfg.rpn.max_per_img == proposals
+
     options |= dict(start_from=tmp_path / "first/best.pth")
     train(lite, work_dir=tmp_path, cfg_options={"optim_wrapper.optimizer.lr": 0.0}, **options)
     before, after = (load(folder)["state_dict"] for folder in (tmp_path / "first", tmp_path))
