@@ -56,7 +56,9 @@ def test_same_detections(detectors):
 
 
 @pytest.mark.parametrize("objects", [2, 0])
-def test_same_losses_and_gradients(objects, detectors):
+def test_same_losses_and_gradients(objects, detectors, monkeypatch):
+    # ReLU's gradient jumps where rounding tips its input across 0, which varies by processor.
+    monkeypatch.setattr(torch.nn.ReLU, "forward", lambda _, x: torch.nn.functional.silu(x))
     losses, gradients = [], []
     for model in detectors:
         torch.manual_seed(0)
