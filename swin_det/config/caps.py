@@ -46,8 +46,14 @@ def lift_caps(test_cfg: Any, count: int, queries: int | None) -> None:
         (proposals, "max_per_img", _PROPOSALS),
     ):
         for node in nodes if is_raised else ():
-            if 0 < node.get(key, 0) < factor * count:
-                node[key] = factor * count
+            _raise_cap(node, key, factor * count)
+
+
+def _raise_cap(node: dict[str, Any], key: str, count: int) -> bool:
+    """Whether it was lower. A cap that is absent, or not above 0, is no limit."""
+    if is_lower := 0 < node.get(key, 0) < count:
+        node[key] = count
+    return is_lower
 
 
 def set_max_detections(cfg: Config, count: int) -> None:
@@ -67,8 +73,8 @@ def fit_caps(cfg: Config, most_objects: int) -> int | None:
 def raise_proposals(cfg: Config, count: int) -> bool:
     """Whether the RPN kept fewer in testing."""
     rpn = (cfg.model.get("test_cfg") or {}).get("rpn") or {}
-    if is_raised := 0 < rpn.get("max_per_img", 0) < count:
-        rpn["max_per_img"] = cfg.proposals = count  # see RunChoices
+    if is_raised := _raise_cap(rpn, "max_per_img", count):
+        cfg.proposals = count  # see RunChoices
     return is_raised
 
 
