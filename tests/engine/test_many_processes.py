@@ -47,7 +47,8 @@ def test_gradients_are_the_mean_of_the_batches_alone(job):
 @pytest.mark.parametrize("name", VARIANTS)
 def test_both_end_with_the_same_weights(name, job):
     first, second = job[2][name], job[3][name]
-    assert first["together"]["backbone.stages.2.blocks.0.mlp.fc1.weight"].any()
+    last_stage = 2 if name == "lite" else 3
+    assert first["together"][f"backbone.stages.{last_stage}.blocks.0.mlp.fc1.weight"].any()
     for key, weight in first["weights"].items():  # without SyncBN, each has its own statistics
         assert "running_" in key or weight.equal(second["weights"][key]), key
 
