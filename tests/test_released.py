@@ -13,8 +13,14 @@ from swin_det.engine.console import ProgressHook
 from tests.released.interface import describe
 
 RELEASED = Path(__file__).with_name("released")
-PINNED = json.loads((RELEASED / "interface.json").read_text())
+INTERFACES = [json.loads(file.read_text()) for file in sorted(RELEASED.rglob("interface.json"))]
 BY_POSITION = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
+
+
+def pinned_in(section):
+    """Each release's record of each entry of a section."""
+    entries = [entry for interface in INTERFACES for entry in interface[section].items()]
+    return pytest.mark.parametrize(("name", "recorded"), entries, ids=[name for name, _ in entries])
 
 
 @pytest.fixture(scope="module")
@@ -31,30 +37,31 @@ def assert_takes_the_same_calls(now, pinned):
     assert "required" not in defaults.values()
 
 
-@pytest.mark.parametrize("command", PINNED["commands"])
-def test_flags(command, current):
-    flags = current["commands"][command]
-    for name, pinned in PINNED["commands"][command].items():
+@pinned_in("commands")
+def test_flags(name, recorded, current):
+    flags = current["commands"][name]
+    for name, pinned in recorded.items():
         now = flags[name]
         assert now["nargs"] == pinned["nargs"] or (pinned["nargs"], now["nargs"]) == (None, "?")
         assert now["default"] == pinned["default"] and now["required"] <= pinned["required"], name
         assert set(pinned["choices"]) <= set(now["choices"] or pinned["choices"]), name
-    assert not any(flags[name]["required"] for name in flags.keys() - PINNED["commands"][command])
+    assert not any(flags[name]["required"] for name in flags.keys() - recorded)
 
 
-@pytest.mark.parametrize("name", PINNED["names"])
-def test_python_names(name, current):
-    for member, pinned in PINNED["names"][name].items():
+@pinned_in("names")
+def test_python_names(name, recorded, current):
+    for member, pinned in recorded.items():
         assert_takes_the_same_calls(current["names"][name][member], pinned)
 
 
-@pytest.mark.parametrize("name", PINNED["types"])
-def test_registered_types(name, current):
-    assert_takes_the_same_calls(current["types"][name], PINNED["types"][name])
+@pinned_in("types")
+def test_registered_types(name, recorded, current):
+    assert_takes_the_same_calls(current["types"][name], recorded)
 
 
 def test_config_names(current):
-    assert set(PINNED["configs"]) <= set(current["configs"])
+    for interface in INTERFACES:
+        assert set(interface["configs"]) <= set(current["configs"])
 
 
 def test_a_work_folder_stopped_in_mid_run_goes_on(shapes, tmp_path, monkeypatch, capsys):

@@ -1,6 +1,6 @@
 """Describe the public interface as data. To record a release, run at its commit:
 
-python -m tests.released.interface > tests/released/interface.json
+python -m tests.released.interface > tests/released/COMMIT/interface.json
 """
 
 import argparse
