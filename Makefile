@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
 
-.PHONY: install demo quick test lint gpu-check
+.PHONY: install demo quick test sweep lint gpu-check
 
 install: $(INSTALLED)
 
@@ -15,15 +16,18 @@ demo: install
 	$(BIN)/swin-det demo
 
 quick: install
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow"
+	$(PYTEST) --dist loadfile -m "not slow and not sweep"
 
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
+	$(PYTEST) --dist loadfile
+
+sweep: install
+	$(PYTEST) --dist worksteal -m sweep
 
 # Needs only torch, pytest and hypothesis: make gpu-check BIN=/path/to/their/bin
 gpu-check:
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'There is no CUDA GPU.')"
-	$(BIN)/python -m pytest tests/ops tests/models -k "not sm_80 and not inductor and not thousand"
+	$(BIN)/python -m pytest tests/ops tests/models -m "" -k "not sm_80 and not inductor and not thousand"
 	$(BIN)/python -m benchmarks 'tiny*' 'changing*' 'mask*' 'peak-2560*' --batch 2 --rounds 3
 	$(BIN)/python -m benchmarks 'tiny*bf16' --batch 2 --rounds 3 --attention triton
 

@@ -15,9 +15,9 @@ import numpy as np
 from PIL import Image
 from pycocotools.coco import COCO
 
-from swin_det.data.annotations import read_annotations
-from swin_det.data.source import DataSource
-from swin_det.data.summary import check
+from swin_det.data.labels.annotations import read_annotations
+from swin_det.data.labels.source import DataSource
+from swin_det.data.labels.summary import check
 
 _SETS = ((12_000, 87_000), (118_000, 860_000))  # images and instances; the second is COCO's
 _POINTS, _CLASSES, _ROUNDS, _LINKS_A_FILE = 27, 80, 2, 50_000

@@ -7,8 +7,8 @@ from time import perf_counter
 
 from PIL import Image
 
-from swin_det.data.source import DataSource
-from swin_det.data.summary import check
+from swin_det.data.labels.source import DataSource
+from swin_det.data.labels.summary import check
 
 _OBJECTS = 7  # an image, as in COCO
 _CORNERS = "<xmin>9</xmin><ymin>9</ymin><xmax>40</xmax><ymax>30</ymax>"

@@ -10,7 +10,7 @@ _box_head, _rcnn = _base_.model.roi_head.bbox_head, _base_.model.train_cfg.rcnn
 
 model = dict(
     type="AcceleratedCascadeRCNN",
-    backbone=dict(frozen_stages=2, out_indices=(0, 1, 2)),
+    backbone=dict(frozen_stages=2, out_indices=(0, 1, 2), prune_unused_stages=True),
     neck=dict(in_channels=[96, 192, 384], out_channels=_width, norm_cfg=_norm),
     rpn_head=dict(
         in_channels=_width, feat_channels=_width, anchor_generator=dict(scales=[2, 4, 8])

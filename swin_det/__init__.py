@@ -8,16 +8,16 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from swin_det.compat import opencv, spawned_processes
+from swin_det.compat.imports import explaining_missing_libraries, import_us_first
 from swin_det.errors import InputError, RunError
 
 if TYPE_CHECKING:
     from swin_det.engine.evaluate import evaluate
     from swin_det.engine.train import train
-    from swin_det.inference.detections import Detections
     from swin_det.inference.detector import Detector
     from swin_det.models.sine import SinePositionEmbedding
     from swin_det.plugin import SwinBackbone, SwinClassifier, SwinV2Backbone
+    from swin_det.predictor.detections import Detections
 
 __version__ = "0.1.0"
 __all__ = ["InputError", "RunError", "SinePositionEmbedding"]
@@ -29,20 +29,20 @@ if find_spec("mmdet") is not None:
 
     __all__ += ["Detections", "Detector", "SwinBackbone", "SwinClassifier", "SwinV2Backbone"]
     __all__ += ["evaluate", "train"]
-    _MODULE_OF |= dict(Detections="inference.detections", Detector="inference.detector")
+    _MODULE_OF |= dict(Detections="predictor.detections", Detector="inference.detector")
     _MODULE_OF |= dict(SwinBackbone="plugin", SwinClassifier="plugin", SwinV2Backbone="plugin")
     _MODULE_OF |= dict(evaluate="engine.evaluate", train="engine.train")
-    when_imported("mmengine")(lambda _: import_module("swin_det.engine.config_bases"))
+    when_imported("mmengine")(lambda _: import_module("swin_det.engine.mmengine_internals"))
     when_imported("mmcv")(lambda _: import_module("swin_det.compat.mmcv_ops").supply_if_missing())
     when_imported("mmdet")(lambda _: import_module("swin_det.plugin"))
     when_imported("mmseg")(lambda _: import_module("swin_det.plugin"))
-    spawned_processes.import_us_first()
+    import_us_first()
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'swin_det' has no attribute {name!r}")
-    with opencv.explaining_missing_libraries():
+    with explaining_missing_libraries():
         return getattr(import_module(f"swin_det.{_MODULE_OF[name]}"), name)
 
 

@@ -1,5 +1,6 @@
 """The errors that commands report without a traceback, and helpers for their messages."""
 
+import logging
 import sys
 from collections.abc import Iterable
 from importlib import import_module
@@ -32,6 +33,16 @@ class Stopped(KeyboardInterrupt):
         self.signal_number = signal_number
 
 
+class Notes(list[tuple[int, str]]):
+    """What is found out before a run has a log, with each line's level. Empty texts are ignored."""
+
+    def info(self, *texts: str | None) -> None:
+        self.extend((logging.INFO, printable(text)) for text in texts if text)
+
+    def warn(self, *texts: str | None) -> None:
+        self.extend((logging.WARNING, printable(text)) for text in texts if text)
+
+
 def some_of(items: Iterable[object], limit: int = 5) -> str:
     """List the first few items for a message, and count the rest."""
     names = [str(item) for item in items]
@@ -45,7 +56,7 @@ def printable(text: str) -> str:
 
 
 def tell(message: str) -> None:
-    """For commands that have no log. Standard output is kept for their results."""
+    """Print a line for a command that has no log. Standard output is kept for their results."""
     print(printable(f"swin-det: {message}"), file=sys.stderr)
 
 

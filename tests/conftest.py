@@ -1,4 +1,3 @@
-import gc
 import json
 import os
 from importlib.util import find_spec
@@ -32,15 +31,21 @@ class TorchRandom:
 register_random(TORCH_RANDOM := TorchRandom())
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Training the shared model alone would take a third of `make quick`."""
+    for item in items:
+        if "trained" in item.fixturenames:
+            item.add_marker("slow")
+
+
 @pytest.fixture(autouse=True, scope="session")
 def quick_set_up():
-    """mmengine lays a config out with yapf three times a run, and asks the compilers for their
-    versions. Both outlast a tiny run itself, as do its garbage collections over all the imports."""
-    gc.freeze()
+    from tests.helpers import speed_up_mmengine
+
     with pytest.MonkeyPatch.context() as patch:
         if find_spec("mmengine"):
-            patch.setattr("mmengine.config.config.FormatCode", lambda text, **_: (text, False))
-            patch.setattr("mmengine.runner.runner.collect_env", dict)
+            speed_up_mmengine(patch.setattr)
         yield
 
 
@@ -105,5 +110,6 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture
 def without_report(monkeypatch):
-    """Drawing it takes longer than a tiny run."""
+    """Drawing it, and its picture of a batch, takes longer than a tiny run."""
     monkeypatch.setattr("swin_det.engine.runner.write_report", lambda *_: None)
+    monkeypatch.setattr("swin_det.engine.batch_picture._SAMPLES", 0)

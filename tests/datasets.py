@@ -1,10 +1,16 @@
-"""Copies of the generated data set, with changes."""
+"""Data sets and videos for tests, and changed copies of the generated set."""
 
 import json
 import shutil
+from fractions import Fraction
 
+import av
+import numpy as np
 from PIL import Image
 from pycocotools import mask as rle
+
+from swin_det.data.labels.source import DataSource
+from swin_det.data.labels.summary import check
 
 
 def annotation_file(folder, split):
@@ -67,3 +73,36 @@ def squares(folder, size, count, side, as_rle=False, splits=("train", "val")):
         contents = dict(images=images, annotations=labels, categories=categories)
         annotation_file(folder, split).write_text(json.dumps(contents))
     return folder
+
+
+def folder_of(root, files):
+    """Text, bytes or an array for each file; None is a black image of 80x60."""
+    for name, contents in files.items():
+        (path := root / name).parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(contents, str | bytes):
+            path.write_bytes(contents.encode() if isinstance(contents, str) else contents)
+        else:
+            Image.fromarray(np.zeros((60, 80), np.uint8) if contents is None else contents).save(
+                path
+            )
+    return root
+
+
+def checked_splits(data, **flags):
+    return [labels for labels, _ in check(DataSource(data, **flags))]
+
+
+def write_source(path, size, milliseconds, rotation=0):
+    with av.open(path, "w") as container:
+        stream = container.add_stream("png", time_base=Fraction(1, 10**6), pix_fmt="rgb24")
+        stream.width, stream.height = size
+        if rotation:
+            stream.set_display_rotation(rotation)
+        for time in milliseconds:
+            pixels = np.zeros((*size[::-1], 3), np.uint8)
+            pixels[:16, :16] = 255
+            frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
+            frame.pts, frame.time_base = round(time * 1000), stream.time_base
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return path

@@ -7,8 +7,9 @@ from mmengine.registry import init_default_scope
 from mmengine.structures import InstanceData
 
 from swin_det.config.image_size import set_image_size
-from swin_det.config.loading import load_config, nested_dicts
+from swin_det.config.loading import load_config
 from swin_det.config.model import build_model
+from swin_det.config_dicts import nested_dicts
 
 from mmdet.structures import DetDataSample
 from mmdet.structures.mask import BitmapMasks
@@ -78,3 +79,10 @@ def narrow_heads(model, width=64):
                 node[key] = width
         if node.get("type") in ("Shared4Conv1FCBBoxHead", "Shared2FCBBoxHead"):
             node.update(conv_out_channels=width, fc_out_channels=width)
+
+
+def with_channels(cfg, channels, color_type):
+    cfg.model.backbone.in_channels = channels
+    cfg.model.data_preprocessor.update(bgr_to_rgb=False, mean=[114.0], std=[58.0])
+    for phase in ("train", "val", "test"):
+        cfg[f"{phase}_dataloader"].dataset.pipeline[0].color_type = color_type

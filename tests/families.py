@@ -11,8 +11,8 @@ import torch
 from mmengine import Config
 
 from swin_det import Detector, train
-from swin_det.config.caps import set_max_detections
-from swin_det.config.loading import nested_dicts
+from swin_det.config.limits import query_count, set_max_detections
+from swin_det.config_dicts import nested_dicts
 from swin_det.data.shapes import write_shapes
 from swin_det.weights.zoo import mmdet_configs
 
@@ -83,7 +83,7 @@ def narrowed(file, folder):
     if "num_queries" in model:  # a small image has too few places for 900
         model.num_queries = min(model.num_queries, 100)
     fewer = dict(num_points=200, num=32, nms_pre=50)
-    set_max_detections(cfg, 10)
+    set_max_detections(cfg.model.get("test_cfg"), 10, query_count(cfg.model))
     for node in nested_dicts([model.get("train_cfg"), model.get("test_cfg")]):
         node.update({key: min(fewer[key], node[key]) for key in node.keys() & fewer.keys()})
         node.update(dict.fromkeys(node.keys() & {"score_thr", "filter_thr"}, 0.0))

@@ -1,5 +1,8 @@
 """Shared by all tests. Needs only torch."""
 
+import gc
+
+import pytest
 import torch
 
 from swin_det.models.spec import SwinSpec
@@ -8,6 +11,12 @@ from swin_det.models.trunk import SwinTrunk
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 OUTPUT_TOLERANCE, GRADIENT_TOLERANCE = 1e-4, 1e-3
 NARROW = dict(embed_dims=8, depths=(2, 2, 2, 2), num_heads=(1, 2, 2, 4), drop_path_rate=0.0)
+
+
+def one_and_sweep(first, *others):
+    """Cases for `parametrize`, of which the suite runs the first, and `make sweep` the others."""
+    rows = (case if isinstance(case, tuple) else (case,) for case in others)
+    return [first, *(pytest.param(*row, marks=pytest.mark.sweep) for row in rows)]
 
 
 def assert_close(actual, expected, tolerance=OUTPUT_TOLERANCE, name="tensor"):
@@ -64,3 +73,14 @@ def outputs_and_gradients(model, images):
     weighted_sum(outputs).backward()
     gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
     return outputs, gradients | {"images": images.grad}
+
+
+def speed_up_mmengine(set_attribute):
+    """It lays a config out with yapf three times a run, and asks the compilers for their versions.
+    Both outlast a tiny run itself, as do its garbage collections over all the imports."""
+    from mmengine.config import config
+    from mmengine.runner import runner
+
+    set_attribute(config, "FormatCode", lambda text, **_: (text, False))
+    set_attribute(runner, "collect_env", dict)
+    gc.freeze()

@@ -1,18 +1,12 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import re
-from pathlib import Path
 
 import pytest
 from mmengine import Config
 
 from tests.detectors import build_detector, labelled_batch
-
-ROOT = Path(__file__).parents[1]
-
-
-def examples(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+from tests.manual import ROOT, examples
 
 
 @pytest.mark.parametrize("page", ["backbone.md", "architecture.md"])

@@ -6,17 +6,28 @@ import sys
 import time
 import traceback
 from argparse import SUPPRESS, ArgumentParser
-from collections.abc import Sequence
-from importlib import import_module
+from collections.abc import Callable, Sequence
 from io import TextIOWrapper
 
 from swin_det import __version__
-from swin_det.cli.job import resume_command
-from swin_det.compat.opencv import MissingLibraryError, explaining_missing_libraries
+from swin_det.cli import detectors, diagnostics, labels, runs
+from swin_det.compat.imports import MissingLibraryError, explaining_missing_libraries
 from swin_det.errors import InputError, MissingOpError, RunError, Stopped
 
-# Each is a module beside this one, with `add_flags` and `run`. Its docstring is its help.
-_COMMANDS = "demo models train test eval check predict export doctor convert info"
+# For each command: the function that adds its flags, whose docstring is its help, and its action.
+_COMMANDS: dict[str, tuple[Callable[[ArgumentParser], None], Callable[..., None]]] = dict(
+    demo=(runs.add_demo, runs.run_demo),
+    models=(detectors.add_models, detectors.run_models),
+    train=(runs.add_train, runs.run_train),
+    test=(runs.add_test, runs.run_test),
+    eval=(labels.add_eval, labels.run_eval),
+    check=(labels.add_check, labels.run_check),
+    predict=(detectors.add_predict, detectors.run_predict),
+    export=(detectors.add_export, detectors.run_export),
+    doctor=(diagnostics.add_doctor, diagnostics.run_doctor),
+    convert=(detectors.add_convert, detectors.run_convert),
+    info=(diagnostics.add_info, diagnostics.run_info),
+)
 _FAILURE, _USER_MISTAKE, _SIGNALLED = 1, 2, 128
 _SECONDS_FOR_FIRST_PROCESS = 10
 
@@ -28,10 +39,9 @@ def build_parser() -> ArgumentParser:
     parser = ArgumentParser("swin-det", description=about, parents=[common])
     parser.add_argument("--version", action="version", version=f"swin-det {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name in _COMMANDS.split():
-        module = import_module(f"swin_det.cli.{name}")
-        about = module.__doc__ or ""
-        module.add_flags(commands.add_parser(name, help=about, description=about, parents=[common]))
+    for name, (add_flags, _) in _COMMANDS.items():
+        about = add_flags.__doc__ or ""
+        add_flags(commands.add_parser(name, help=about, description=about, parents=[common]))
     return parser
 
 
@@ -42,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     command, shows_traceback = options.pop("command"), options.pop("traceback", False)
     try:
         with explaining_missing_libraries():
-            import_module(f"swin_det.cli.{command}").run(**options)
+            _COMMANDS[command][1](**options)
     except (InputError, MissingOpError, MissingLibraryError, RunError, OSError) as error:
         _wait_for_first_process()
         if shows_traceback:
@@ -59,7 +69,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if is_main_process():
             print(f"swin-det: {stop}", file=sys.stderr)
             if command == "train":
-                print(f"To go on: {resume_command(argv or sys.argv[1:])}", file=sys.stderr)
+                print(f"To go on: {runs.resume_command(argv or sys.argv[1:])}", file=sys.stderr)
         barrier()  # torchrun ends every process once one has left
         return _SIGNALLED + stop.signal_number
     except KeyboardInterrupt:

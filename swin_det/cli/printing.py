@@ -10,9 +10,11 @@ from swin_det.errors import printable
 def print_scores(metrics: Mapping[str, float | None]) -> None:
     from swin_det.evaluation.tables import score_tables
 
-    others = [[["Metric", "Value"], *([key, str(value)] for key, value in metrics.items())]]
-    for heading, *rows in score_tables(metrics) or others * bool(metrics):
+    tables = score_tables(metrics)
+    for heading, *rows in tables:
         print(table(heading, rows))
+    if metrics and not tables:  # those of a metric that is not COCO's
+        print(table(["Metric", "Value"], [[key, str(value)] for key, value in metrics.items()]))
 
 
 def table(heading: list[str], rows: list[list[str]]) -> str:

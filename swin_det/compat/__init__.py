@@ -1,1 +1,1 @@
-"""Workarounds for other packages, one file each."""
+"""Workarounds for other packages."""

@@ -5,8 +5,8 @@ from typing import Any
 
 from mmengine.config import Config
 
-from swin_det.config.data import PHASES, datasets_of
-from swin_det.config.loading import nested_dicts
+from swin_det.config.data import PHASES
+from swin_det.config_dicts import datasets_of, nested_dicts
 from swin_det.data.values import Id
 from swin_det.plugin.mask_head import COCO_CLASSES
 
@@ -25,21 +25,21 @@ def set_classes(cfg: Config, classes: Sequence[str]) -> None:
 
 
 def training_classes(cfg: Config) -> tuple[str, ...]:
-    """Empty if the config names none."""
+    """Return the names that the training set lists, if any."""
     datasets = datasets_of(cfg, "train")
     return tuple((datasets[0].get("metainfo") or {}).get("classes", ())) if datasets else ()
 
 
-def follow_class_order(cfg: Config, saved: tuple[str, ...] | None) -> None:
-    """A checkpoint's classes keep their places, in whatever order the data lists them."""
+def follow_class_order(cfg: Config, order: tuple[str, ...]) -> None:
+    """Put the config's classes in this order, if they are the same ones."""
     classes = training_classes(cfg)
-    if saved and saved != classes and sorted(saved) == sorted(classes):
-        set_classes(cfg, saved)
+    if classes != order and sorted(classes) == sorted(order):
+        set_classes(cfg, order)
 
 
 def counted_heads(model: Any) -> Iterator[tuple[dict[str, Any], str]]:
-    """Each head that classifies objects, and the key of its number of classes. Heads that propose
-    regions or label stuff have classes of their own."""
+    """Yield each head that classifies objects, and the key of its number of classes. Heads that
+    propose regions or label stuff have classes of their own."""
     apart = [node.get(key) for node in nested_dicts(model) for key in ("semantic_head", "rpn_head")]
     others = set(map(id, nested_dicts(apart)))
     for node in nested_dicts(model):
@@ -65,7 +65,8 @@ def set_class_count(model: dict[str, Any], count: int) -> None:
 
 
 def category_ids_of(classes: Sequence[str], recorded: Any) -> list[Id]:
-    """Those recorded in training, else COCO's for COCO's classes, else numbers from 1."""
-    is_coco = not recorded and tuple(classes) == COCO_NAMES
-    ids = dict(zip(classes, _COCO_IDS, strict=True) if is_coco else recorded)
+    """Return the ids recorded in training, else COCO's for COCO's classes, else numbers from 1."""
+    ids = dict(recorded)
+    if not ids and tuple(classes) == COCO_NAMES:
+        ids = dict(zip(classes, _COCO_IDS, strict=True))
     return [ids.get(name, number) for number, name in enumerate(classes, 1)]

@@ -1,4 +1,4 @@
-"""Point a config at the user's data, and read the data that a config names."""
+"""Point a config at the user's data, and find the data that a config names."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,21 +8,14 @@ from typing import Any
 
 from mmengine.config import Config
 
-from swin_det.config.loading import nested_dicts
-from swin_det.data.annotations import Annotations
-from swin_det.data.formats.folders import on_disk
-from swin_det.data.image_records import STRICT, Leniency
-from swin_det.data.splits import Location, Phase, RunData, Split, read_data
+from swin_det.config_dicts import datasets_of, nested_dicts
+from swin_det.data.labels.annotations import Annotations
+from swin_det.data.labels.splits import Location, Phase, Split
 from swin_det.errors import InputError
 from swin_det.plugin.dataset import with_our_loader
 
 PHASES: tuple[Phase, ...] = ("train", "val", "test")
 _DATASET, _METRIC = "NamedCocoDataset", "NamedCocoMetric"
-
-
-def datasets_of(cfg: Config, phase: Phase) -> list[dict[str, Any]]:
-    """The data sets that read files, inside any wrappers."""
-    return [node for node in nested_dicts(cfg.get(f"{phase}_dataloader")) if "ann_file" in node]
 
 
 def metrics_of(cfg: Config, phase: Phase) -> list[dict[str, Any]]:
@@ -57,38 +50,29 @@ def set_scoring(cfg: Config, **options: Any) -> None:
             metric.update({key: value for key, value in options.items() if value is not None})
 
 
-def settle_data(
-    cfg: Config, phases: Sequence[Phase], from_flags: RunData, leniency: Leniency = STRICT
-) -> RunData:
-    """The run's data: that of the flags, unless the config or --cfg-options names other files.
-    From here on, our data set and our metric stand in for mmdet's on it."""
-    locations: dict[Phase, list[Location]] = {phase: [] for phase in phases}
-    for phase in phases:
-        for dataset in datasets_of(cfg, phase):
-            if (location := _location_of(dataset)) is None:
-                continue
-            file, image_folder, *_ = location
-            if not (on_disk(file)[0].exists() and image_folder.is_dir()):
-                raise InputError(
-                    f"No {phase} data: the config expects the annotations {file} and the images in "
-                    f"{image_folder}/. Put them there, give another folder with --data DIR, or try "
-                    "`swin-det demo` (`make demo`), which needs no data."
-                )
-            dataset["type"] = _DATASET
-            for metric in metrics_of(cfg, phase):
-                if Path(metric.get("ann_file") or "").absolute() == file.absolute():
-                    metric.update(type=_METRIC, ann_file=str(file), photos=str(image_folder))
-            locations[phase].append(location)
-        if phase != "train" and len(locations[phase]) > 1:
-            _score_apart(cfg, phase, locations[phase])
-    for hook in nested_dicts(cfg.get("custom_hooks")) if locations.get("train") else ():
-        if "switch_pipeline" in hook:
-            hook["switch_pipeline"] = with_our_loader(hook["switch_pipeline"])
-    return read_data(locations, from_flags, leniency)
+def locations_of(cfg: Config, phase: Phase) -> list[Location]:
+    """Return where the phase's local COCO-format data sets lie."""
+    return list(filter(None, map(_location_of, datasets_of(cfg, phase))))
+
+
+def use_our_readers(cfg: Config, phase: Phase) -> None:
+    """Let our data set and our metric stand in for mmdet's, on local COCO-format data."""
+    for dataset in filter(_location_of, datasets_of(cfg, phase)):
+        dataset["type"] = _DATASET
+    locations = locations_of(cfg, phase)
+    for (file, image_folder, *_), metric in product(locations, metrics_of(cfg, phase)):
+        if Path(metric.get("ann_file") or "").absolute() == file.absolute():
+            metric.update(type=_METRIC, ann_file=str(file), photos=str(image_folder))
+    if phase != "train" and len(locations) > 1:
+        _score_apart(cfg, phase, locations)
+    if phase == "train" and locations:
+        for hook in nested_dicts(cfg.get("custom_hooks")):
+            if "switch_pipeline" in hook:
+                hook["switch_pipeline"] = with_our_loader(hook["switch_pipeline"])
 
 
 def _score_apart(cfg: Config, phase: Phase, locations: list[Location]) -> None:
-    """Each set gets a metric, under a prefix of its own."""
+    """Give each set a metric, under a prefix of its own."""
     key, metrics = f"{phase}_evaluator", metrics_of(cfg, phase)
     evaluator = cfg[key] if isinstance(cfg[key], list | tuple) else [cfg[key]]
     if not metrics or any("metrics" in each for each in evaluator):  # mmdet's own way to do so
@@ -124,7 +108,7 @@ def lending(splits: Sequence[Split], *parts: Any) -> Iterator[None]:
 
 
 def _location_of(dataset: dict[str, Any]) -> Location | None:
-    """None unless it is a local COCO-format data set."""
+    """Return None unless it is a local COCO-format data set."""
     if dataset.get("type") not in (_DATASET, "CocoDataset") or dataset.get("backend_args"):
         return None
     root, images = Path(dataset.get("data_root") or ""), dataset.get("data_prefix") or {}

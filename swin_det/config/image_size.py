@@ -1,4 +1,4 @@
-"""`--image-size`."""
+"""`--image-size`: scale every size in a config's pipelines."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,8 +6,7 @@ from typing import Any
 
 from mmengine.config import Config
 
-from swin_det.config.loading import nested_dicts
-from swin_det.config.vetting import type_name
+from swin_det.config_dicts import nested_dicts, type_name
 from swin_det.errors import InputError
 from swin_det.ops.windows import pad_amount
 
@@ -16,17 +15,23 @@ _SIZES = {"scale", "scales", "img_scale", "size", "crop_size"}
 _LONG_SIDES = {"max_size", "random_size_range"}
 
 
-def set_image_size(cfg: Config, size: tuple[int, int]) -> None:
-    """Test within `size`, and scale every training size, crop and canvas in proportion."""
+def rounded_size(cfg: Config, size: tuple[int, int]) -> tuple[int, int]:
+    """Return the long and the short side, rounded up to what the config's neck needs."""
     if (before := test_scale(cfg)) is None:
         raise InputError("--image-size needs a config whose test pipeline resizes to a scale.")
-    _refuse_fixed_anchors(cfg.model)
     stride = _stride_of_canvas(cfg.model, before)
-    long_side, short_side = (side + pad_amount(side, stride) for side in (max(size), min(size)))
+    return max(size) + pad_amount(max(size), stride), min(size) + pad_amount(min(size), stride)
+
+
+def set_image_size(cfg: Config, size: tuple[int, int]) -> None:
+    """Test within `size`, and scale every training size, crop and canvas in proportion."""
+    long_side, short_side = rounded_size(cfg, size)
+    before = test_scale(cfg)
+    assert before is not None
+    _refuse_fixed_anchors(cfg.model)
     scaling = _Scaling(long_side / max(before), short_side / min(before), before[0] == before[1])
     for step in {id(step): step for step in _steps(cfg)}.values():
         scaling.apply(step)
-    cfg.image_size = (long_side, short_side)  # for `test`, through the checkpoint
 
 
 def test_scale(cfg: Config) -> tuple[int, int] | None:
@@ -50,8 +55,8 @@ def _refuse_fixed_anchors(model: Any) -> None:
 
 
 def _stride_of_canvas(model: Any, scale: tuple[int, int]) -> int:
-    """What the sides must stay multiples of. An FPN takes maps of any size. Other necks double
-    theirs, and rely on a square canvas that their coarsest stride divides."""
+    """Return what the sides must stay multiples of. An FPN takes maps of any size. Other necks
+    double theirs, and rely on a square canvas that their coarsest stride divides."""
     neck = next(nested_dicts(model.get("neck")), None)
     listed = (node.get("strides") for node in nested_dicts(model))
     strides = [n for each in listed if isinstance(each, list | tuple) for n in each]

@@ -18,7 +18,7 @@ _CHECKPOINT_SUFFIXES = (".pth", ".pt", ".safetensors", ".bin", ".ckpt")
 
 
 def is_config(source: str | Path) -> bool:
-    """Whether it names a config, not a checkpoint."""
+    """Return whether it names a config, not a checkpoint."""
     is_shipped = (CONFIGS / f"{source}.py").is_file()
     return is_shipped or Path(source).suffix in (".py", ".json", ".yaml", ".yml")
 
@@ -58,16 +58,6 @@ def default_work_dir(cfg: Config) -> Path:
 def merge_options(cfg: Config, options: Mapping[str, Any] | None) -> None:
     with config_errors("Cannot apply --cfg-options"):
         cfg.merge_from_dict(deepcopy(dict(options or {})))
-
-
-def nested_dicts(node: Any) -> Iterator[dict[str, Any]]:
-    """Every dict in a part of a config, outermost first."""
-    if isinstance(node, dict):
-        yield node
-        node = list(node.values())
-    if isinstance(node, list | tuple):
-        for child in node:
-            yield from nested_dicts(child)
 
 
 @contextmanager

@@ -1,14 +1,11 @@
-"""Fit a config to the masks that the data has, or lacks."""
+"""Adapt a config to the masks that the data has, or lacks."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from mmengine.config import Config
 
 from swin_det.config.data import PHASES, metrics_of
-from swin_det.config.loading import nested_dicts
-from swin_det.config.vetting import type_name
-from swin_det.data.annotations import Annotations
+from swin_det.config_dicts import datasets_of, nested_dicts, type_name
 from swin_det.errors import InputError
 
 # mmdet's transforms that move boxes, and leave masks behind or raise.
@@ -28,27 +25,30 @@ def predicts_masks(model: dict[str, Any]) -> bool:
     return any(node.get("mask_head") or node.get("panoptic_head") for node in nested_dicts(model))
 
 
-def fit_to_mask_forms(cfg: Config, labels: Sequence[Annotations]) -> None:
-    forms = {type(i["segmentation"]) for each in labels for i in each.instances if not i["iscrowd"]}
+def allow_mask_forms(cfg: Config, has_rle: bool, lacks_some: bool) -> None:
     for node in nested_dicts([cfg.get("train_dataloader"), cfg.model]):
-        if dict in forms and node.get("poly2mask") is False:
+        if has_rle and node.get("poly2mask") is False:
             node["poly2mask"] = True  # or mmdet would skip every RLE mask
-        if type(None) in forms and node.get("type") == "FCNMaskHead":
+        if lacks_some and node.get("type") == "FCNMaskHead":
             node["type"] = "FewClassMaskHead"  # which leaves absent masks out of its loss
 
 
-def drop_masks(cfg: Config, cause: str = "The data has boxes alone") -> None:
-    """Make a detector of boxes alone. `test` and `predict` learn of it through the checkpoint."""
-    roi_head = cfg.model.get("roi_head") or {}
+def require_optional_masks(cfg: Config, cause: str) -> None:
+    """Refuse a model that cannot train without masks."""
     if (
         cfg.model.keys() & {"mask_head", "panoptic_head"}
-        or "Mask" in roi_head.get("type", "")
+        or "Mask" in (cfg.model.get("roi_head") or {}).get("type", "")
         or "loss_mask" in (cfg.model.get("bbox_head") or {})  # RTMDet-Ins
     ):
         raise InputError(
             f"{cause}, and {cfg.filename} cannot train without masks. Give it masks, or use a "
             "config such as mask_rcnn_swin_t_finetune or faster_rcnn_swin_t."
         )
+
+
+def drop_masks(cfg: Config) -> None:
+    """Make it a detector of boxes alone."""
+    roi_head = cfg.model.get("roi_head") or {}
     for key in ("mask_head", "mask_roi_extractor"):
         roi_head.pop(key, None)
     for phase in PHASES:
@@ -57,16 +57,48 @@ def drop_masks(cfg: Config, cause: str = "The data has boxes alone") -> None:
                 step["with_mask"] = False
         for metric in metrics_of(cfg, phase):
             metric["metric"] = "bbox"
-    cfg.boxes_only = True
 
 
-def drop_stuff(cfg: Config) -> bool:
-    """Remove the semantic branch of HTC or SCNet, if there is one. It learns from stuff maps."""
-    roi_head = cfg.model.get("roi_head") or {}
-    if not roi_head.get("semantic_head"):
-        return False
-    del roi_head["semantic_head"], roi_head["semantic_roi_extractor"]
+def has_semantic_head(cfg: Config) -> bool:
+    """Return whether the model has the branch of HTC and SCNet that learns from stuff maps."""
+    return bool((cfg.model.get("roi_head") or {}).get("semantic_head"))
+
+
+def learns_stuff(cfg: Config) -> bool:
+    return has_semantic_head(cfg) or _is_panoptic(cfg)
+
+
+def _is_panoptic(cfg: Config) -> bool:
+    return bool((cfg.model.get("panoptic_head") or {}).get("num_stuff_classes"))
+
+
+def drop_stuff(cfg: Config) -> None:
+    """Make it a detector that learns from instance labels alone."""
+    if has_semantic_head(cfg):
+        del cfg.model.roi_head["semantic_head"], cfg.model.roi_head["semantic_roi_extractor"]
+    elif _is_panoptic(cfg):
+        _keep_only_instances(cfg)
     for step in nested_dicts(cfg.get("train_dataloader")):
         if step.get("with_seg"):
             step["with_seg"] = False
-    return True
+
+
+def _keep_only_instances(cfg: Config) -> None:
+    """Turn a panoptic MaskFormer or Mask2Former into its form for instance segmentation."""
+    head = cfg.model.panoptic_head
+    if weights := (head.get("loss_cls") or {}).get("class_weight"):
+        head.loss_cls.class_weight = [*weights[: head.num_things_classes], weights[-1]]
+    for node in nested_dicts(cfg.model):
+        if "num_stuff_classes" in node:
+            node["num_stuff_classes"] = 0
+        if "pad_seg" in node:
+            node["pad_seg"] = False
+    cfg.model.test_cfg.update(panoptic_on=False, semantic_on=False, instance_on=True)
+    for step in nested_dicts([cfg.get(f"{phase}_dataloader") for phase in PHASES]):
+        if type_name(step) == "LoadPanopticAnnotations":
+            step.update(type="LoadAnnotations", with_mask=True, with_seg=False)
+    for phase in ("val", "test"):
+        if cfg.get(f"{phase}_evaluator"):
+            usual: dict[str, Any] = dict(type="NamedCocoMetric", metric=["bbox", "segm"])
+            usual["ann_file"] = next(iter(datasets_of(cfg, phase)), {}).get("ann_file", "")
+            cfg[f"{phase}_evaluator"] = next(iter(metrics_of(cfg, phase)), usual)

@@ -10,11 +10,12 @@ from mmengine.dist import is_distributed
 from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import DefaultScope
 
-from swin_det.compat import mmdet_ssd, transformers_bert
+from swin_det.compat import mmdet_models
 from swin_det.config.classes import set_class_count
-from swin_det.config.loading import config_errors, nested_dicts
-from swin_det.config.vetting import type_name
+from swin_det.config.loading import config_errors
+from swin_det.config_dicts import nested_dicts, type_name
 from swin_det.errors import InputError
+from swin_det.plugin.detectors import ACCELERATED, PREFIX
 from swin_det.weights.zoo import mmdet_configs
 
 from mmdet.registry import MODELS
@@ -39,13 +40,39 @@ def build_model(model: dict[str, Any], scope: str | None = None) -> Any:
     with DefaultScope.overwrite_default_scope(scope or "mmdet"):
         built = MODELS.build(model)
     if type_name(model.get("language_model") or {}) == "BertModel":
-        transformers_bert.adapt(built.language_model)
-    mmdet_ssd.adapt(built)
+        mmdet_models.adapt_bert(built.language_model)
+    mmdet_models.adapt_ssd(built)
     return built
 
 
+def has_mmdets_swin(model: Any) -> bool:
+    return type_name(model.get("backbone") or {}) == "SwinTransformer"
+
+
+def use_our_backbone(model: Any) -> None:
+    """Put ours in place of mmdet's Swin. It takes the same arguments, and weights in any layout."""
+    if has_mmdets_swin(model):
+        model.backbone.type = "SwinBackbone"
+
+
+def use_our_parts(model: Any) -> None:
+    """Put our backbone and our faster heads in place of mmdet's."""
+    use_our_backbone(model)
+    if type_name(model) in ACCELERATED:
+        model.type = PREFIX + type_name(model)
+
+
+def set_pruning(model: Any, prunes: bool) -> None:
+    """Say whether our backbone leaves out the stages after its last output."""
+    backbone = model.get("backbone") or {}
+    if not prunes:
+        backbone.pop("prune_unused_stages", None)
+    elif type_name(backbone) in ("SwinBackbone", "SwinV2Backbone"):
+        backbone["prune_unused_stages"] = True
+
+
 def build_for_inference(cfg: Config, source: object) -> Any:
-    """In evaluation mode, for one process. `source` names the config in messages."""
+    """Build the model in evaluation mode, for one process. Messages name `source`."""
     with config_errors(f"Cannot build the model of {source}"):
         model = revert_sync_batchnorm(build_model(cfg.model, cfg.get("default_scope")))
     model.eval()  # a distilling detector's returns nothing
@@ -53,7 +80,7 @@ def build_for_inference(cfg: Config, source: object) -> Any:
 
 
 def weights_outline(model: dict[str, Any], class_count: int) -> dict[str, torch.Tensor]:
-    """The names and shapes of the model's weights with this many classes, as meta tensors."""
+    """Return the names and shapes of the model's weights for this many classes, as meta tensors."""
     set_class_count(model := deepcopy(model), class_count)
     with torch.random.fork_rng(devices=[]):
         try:
@@ -64,7 +91,7 @@ def weights_outline(model: dict[str, Any], class_count: int) -> dict[str, torch.
 
 
 def class_layers(model: dict[str, Any]) -> dict[str, int]:
-    """The weights that have rows for each class, whatever a head calls them, and how many."""
+    """Find the weights that have rows for each class, whatever their names, and count the rows."""
     two, three = weights_outline(model, 2), weights_outline(model, 3)
     rows = {
         name: len(three[name]) - len(two[name]) for name in two if name in three and two[name].ndim

@@ -1,15 +1,17 @@
-"""Fit a config's recipe to another length of run."""
+"""Scale a config's recipe to another length of run."""
 
 from math import ceil, sqrt
 from typing import Any
 
 from mmengine.config import Config
 
-from swin_det.config.loading import nested_dicts
+from swin_det.config_dicts import nested_dicts, warm_ups_of
 from swin_det.errors import InputError
 
 _EPOCHS = ("switch_epoch", "begin_epoch", "val_begin", "save_begin")
-_USUAL_IMAGES, _MIN_EPOCHS, _VALIDATIONS = 64, 6, 4  # for `auto_epochs`
+_POINTS = {"begin", "end", "T_max", "step_size", "total_steps"}  # of a scheduler
+_POINT_LISTS = {"milestones", "periods"}
+_USUAL_IMAGES, _MIN_EPOCHS, VALIDATIONS = 64, 6, 4  # for `auto_epochs`
 _MAX_WARM_UP = 0.1  # of a run's steps
 _MIN_WARM_UP_STEPS = 2  # mmengine's linear ramp never leaves its start in one
 
@@ -25,33 +27,34 @@ def set_epochs(cfg: Config, epochs: int) -> None:
     for scheduler in nested_dicts(cfg.get("param_scheduler")):
         _stretch(scheduler, epochs, before)
         if "end" in scheduler:
-            shortest = _MIN_WARM_UP_STEPS if _is_warm_up(scheduler) else 1
-            scheduler["end"] = max(scheduler["end"], scheduler.get("begin", 0) + shortest)
+            scheduler["end"] = max(scheduler["end"], scheduler.get("begin", 0) + 1)
+    for scheduler in warm_ups_of(cfg):
+        scheduler["end"] = max(scheduler["end"], _MIN_WARM_UP_STEPS)
     for settings in (cfg.train_cfg, *_hooks(cfg)):
         _stretch_epochs(settings, epochs, before)
 
 
-def fit_length(cfg: Config, images: int, given: int | None, resumed: Any) -> str | None:
-    """`auto_epochs` is the length for 64 images. Unless `max_epochs` was changed from it, the steps
-    grow with the root of the number of images. `resumed` is the config of a run that goes on."""
-    usual, note = cfg.get("auto_epochs"), None
-    if not usual or "max_epochs" not in cfg.train_cfg:
-        return None
-    if given is None and images and cfg.train_cfg.max_epochs == usual:
-        fitted = max(
-            round(usual * sqrt(_USUAL_IMAGES / max(images, _USUAL_IMAGES / 4))), _MIN_EPOCHS
-        )
-        set_epochs(cfg, (resumed or {}).get("train_cfg", {}).get("max_epochs", fitted))
-        note = (
-            f"{images} images get {cfg.train_cfg.max_epochs} epochs; --epochs sets another length."
-        )
-    for settings, key in (
-        (cfg.train_cfg, "val_interval"),
-        (cfg.default_hooks.checkpoint, "interval"),
-    ):
-        if settings.get(key) == usual // _VALIDATIONS:
-            settings[key] = ceil(cfg.train_cfg.max_epochs / _VALIDATIONS)
-    return note
+def epochs_for(images: int, usual: int) -> int:
+    """Return a length whose steps grow with the root of the number of images. `usual` is a
+    config's `auto_epochs`, the length for 64 images."""
+    return max(round(usual * sqrt(_USUAL_IMAGES / max(images, _USUAL_IMAGES / 4))), _MIN_EPOCHS)
+
+
+def epochs_named_in(cfg: Config) -> list[dict[str, Any]]:
+    """Return the epochs at which each scheduler that counts in epochs begins, ends or acts."""
+    return [
+        {key: scheduler[key] for key in scheduler.keys() & (_POINTS | _POINT_LISTS)}
+        for scheduler in nested_dicts(cfg.get("param_scheduler"))
+        if scheduler.get("by_epoch", True)
+    ]
+
+
+def set_val_interval(cfg: Config, epochs: int) -> None:
+    """Validate and save this often, wherever the config still has the interval of `auto_epochs`."""
+    hook = (cfg.get("default_hooks") or {}).get("checkpoint") or {}
+    for settings, key in ((cfg.train_cfg, "val_interval"), (hook, "interval")):
+        if settings.get(key) == cfg.get("auto_epochs", 0) // VALIDATIONS:
+            settings[key] = epochs
 
 
 def _hooks(cfg: Config) -> list[dict]:
@@ -62,7 +65,7 @@ def _hooks(cfg: Config) -> list[dict]:
 
 
 def _stretch_epochs(settings: dict, new: int, old: int) -> None:
-    """The epochs at which a loop or a hook changes what it does."""
+    """Scale the epochs at which a loop or a hook changes what it does."""
     for key, value in settings.items():
         if key in _EPOCHS and (key != "save_begin" or settings.get("by_epoch", True)):
             settings[key] = ceil(value * new / old)
@@ -92,21 +95,17 @@ def set_accumulation(cfg: Config, batches: int) -> None:
 
 
 def _stretch(scheduler: dict, new: int, old: int) -> None:
-    for key in scheduler.keys() & {"begin", "end", "T_max", "step_size", "total_steps"}:
+    for key in scheduler.keys() & _POINTS:
         scheduler[key] = scheduler[key] and ceil(scheduler[key] * new / old)
-    for key in scheduler.keys() & {"milestones", "periods"}:
+    for key in scheduler.keys() & _POINT_LISTS:
         scheduler[key] = [ceil(point * new / old) for point in scheduler[key]]
 
 
-def limit_warm_up(cfg: Config, total_steps: int) -> None:
-    """COCO's 500 steps are more than a whole run on a small set."""
-    longest = max(ceil(total_steps * _MAX_WARM_UP), _MIN_WARM_UP_STEPS)
-    for scheduler in filter(_is_warm_up, nested_dicts(cfg.get("param_scheduler"))):
-        scheduler["end"] = min(scheduler["end"], longest)
+def warm_up_for(total_steps: int) -> int:
+    """Return the longest warm-up for a run. COCO's 500 steps are more than a whole small one."""
+    return max(ceil(total_steps * _MAX_WARM_UP), _MIN_WARM_UP_STEPS)
 
 
-def _is_warm_up(scheduler: dict) -> bool:
-    by_step = not scheduler.get("by_epoch", True)
-    rises = scheduler.get("start_factor", 1 / 3) < scheduler.get("end_factor", 1)
-    starts_run = scheduler.get("begin", 0) == 0 and "end" in scheduler
-    return scheduler.get("type") == "LinearLR" and by_step and rises and starts_run
+def limit_warm_up(cfg: Config, steps: int) -> None:
+    for scheduler in warm_ups_of(cfg):
+        scheduler["end"] = min(scheduler["end"], steps)

@@ -22,7 +22,7 @@ class Records(NamedTuple):
     images: list[Record]
     categories: list[Record]
     annotations: list[Record]
-    in_shares: bool = False  # whether coordinates are shares of the image's sides, not pixels
+    is_normalised: bool = False  # whether coordinates run from 0 to 1, and not in pixels
 
 
 class Position(int):

@@ -23,7 +23,7 @@ def doctor() -> dict[str, str]:
     providers = packages_distributions()
     for module in (*_NEEDED, *_OPTIONAL):
         found = [f"{name} {version(name)}" for name in dict.fromkeys(providers.get(module, ()))]
-        clash = " (they share a folder: keep one)" * (len(found) > 1)
+        clash = " (they share a folder: keep one)" if len(found) > 1 else ""
         facts[module] = ", ".join(found).removeprefix(f"{module} ") + clash or "not installed"
 
     cpu = f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from swin_det.config.loading import config_errors, load_config
-from swin_det.config.model import build_for_inference
+from swin_det.config.model import build_for_inference, set_pruning, use_our_backbone
 from swin_det.diagnostics.plots import draw_architecture
 from swin_det.errors import InputError
 from swin_det.files import writing_to
@@ -67,7 +67,7 @@ def info(
     with torch.no_grad(), config_errors(f"Cannot run {config} at {width}x{height}"):
         parts = [*stages, *_head_parts(model, stages[1:], (height, width))]
     spec, attention = model.backbone.spec, []
-    for stage, depth in zip(stages[1:], spec.depths, strict=True):
+    for stage, depth in zip(stages[1:], spec.depths, strict=False):
         channels, tokens = stage.shape[0], stage.shape[1] * stage.shape[2]
         seen = (spec.window_size[0] * spec.window_size[1], tokens)
         costs = (depth * tokens * channels * (4 * channels + 2 * keys) for keys in seen)
@@ -81,7 +81,8 @@ def _build(config: str | Path) -> Any:
     backbone = cfg.model.get("backbone") or {}
     if backbone.get("type") not in ("SwinBackbone", "SwinV2Backbone", "SwinTransformer"):
         raise InputError(f"info describes Swin detectors; {config} has {backbone.get('type')!r}.")
-    backbone["type"] = backbone["type"].replace("SwinTransformer", "SwinBackbone")
+    use_our_backbone(cfg.model)
+    set_pruning(cfg.model, True)  # only the stages that run are counted
     backbone["attention"] = "reference"  # whose products can be counted
     return build_for_inference(cfg, config)
 

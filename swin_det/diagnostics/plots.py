@@ -47,7 +47,8 @@ def _windows(window: Pair, shift: Pair) -> Figure:
 
 
 def _shift_masks(window: Pair, shift: Pair) -> Figure:
-    names = ["inner windows", *["last column"] * bool(shift[1]), *["last row"] * bool(shift[0])]
+    edges = {"last column": shift[1], "last row": shift[0]}
+    names = ["inner windows", *(name for name, pixels in edges.items() if pixels)]
     panels = dict(zip([*names, "corner"], _layout(window, shift)[1], strict=False))
     title = "Queries (down) and keys (across); dark pairs are masked"
     return _grid(title, [panels], cmap="Blues_r", vmin=-120, vmax=10)

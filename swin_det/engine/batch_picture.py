@@ -9,9 +9,9 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 from PIL import Image
 
-from swin_det.data.depth import range_of, to_bytes
-from swin_det.data.images import three_channels
-from swin_det.data.patches import Patch
+from swin_det.data.geometry.cropped_mask import CroppedMask
+from swin_det.data.media.bit_depth import range_of, to_bytes
+from swin_det.data.media.images import three_channels
 from swin_det.files import replacing
 from swin_det.reporting.overlay import Shape, draw_shapes, in_grid
 from swin_det.reporting.report import BATCHES
@@ -46,9 +46,10 @@ def _drawn(image: Any, sample: Any, classes: tuple[str, ...]) -> Image.Image:
     pixels = pixels.astype(np.uint8) if is_bytes else to_bytes(pixels, range_of([pixels]))
     truth: Any = sample.get("gt_instances") or {}
     shapes = []
-    for index, box in enumerate(get_box_tensor(truth.bboxes).tolist() if "bboxes" in truth else ()):
+    boxes = get_box_tensor(truth.bboxes).tolist() if "bboxes" in truth else []
+    for index, box in enumerate(boxes):
         label = int(truth.labels[index])
         shape = Shape(box, label, classes[label] if label < len(classes) else str(label))
         mask = truth.masks[index].to_ndarray()[0] if "masks" in truth else None
-        shapes.append(shape if mask is None else shape._replace(patch=Patch.of(mask)))
+        shapes.append(shape if mask is None else shape._replace(mask=CroppedMask.of(mask)))
     return draw_shapes(pixels, shapes, _SIDE)

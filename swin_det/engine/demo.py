@@ -9,7 +9,7 @@ from swin_det.engine.evaluate import evaluate
 from swin_det.engine.train import train
 from swin_det.evaluation.coco import Metrics
 from swin_det.files import writing_to
-from swin_det.plugin.checkpoint_hook import LAST
+from swin_det.plugin.checkpointer import LAST
 
 PICTURES = "predictions"
 _TRAIN_IMAGES, _VAL_IMAGES = 320, 40

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 from mmengine.dist import all_gather_object, all_reduce
-from mmengine.model import is_model_wrapper
 from mmengine.runner import Runner
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
 
-from swin_det.data.images import ImageError
+from swin_det.data.media.images import ImageError
 from swin_det.errors import InputError, RunError, some_of
+from swin_det.plugin.loading import unwrapped
 
 MAX_BAD_STEPS = 10  # with no good update between them
 _OUT_OF_MEMORY = re.compile(r"(out of|can't allocate|not enough|Insufficient) memory|bad_alloc")
@@ -50,12 +50,8 @@ def explaining_faults(memory_remedy: str) -> Iterator[None]:
         raise
 
 
-def unwrapped(model: nn.Module) -> Any:
-    return model.module if is_model_wrapper(model) else model
-
-
 def in_any_process(*flags: int) -> list[int]:
-    """The largest of each flag among the processes, which must all ask."""
+    """Return the largest of each flag among the processes, which must all ask."""
     values = torch.tensor(flags)
     all_reduce(values, "max")
     return values.tolist()
@@ -78,13 +74,13 @@ class DivergenceGuard:
     @contextmanager
     def watching(self, batch: Any) -> Iterator[None]:
         self._is_finite, self._has_updated, self._scale_before = True, False, self._loss_scale()
-        self._statistics = self._batch_norm_statistics()
+        self._statistics = _batch_norm_statistics(self._model)
         try:
             yield
         except ValueError as error:  # DETR-like heads never get as far as a loss
             if not _MATCHER_MET_NAN.search(str(error)):
                 raise
-            raise self._diverged(self._runner.iter + 1, _image_paths(batch)) from error
+            raise _diverged(self._runner.iter + 1, _image_paths(batch)) from error
 
     def judge(self, batch: Any, loss: Tensor) -> None:
         """Call in every process, after the step's update and before any hook saves."""
@@ -106,7 +102,7 @@ class DivergenceGuard:
         images = [path for paths in all_gather_object(_image_paths(batch)) for path in paths]
         self._bad_steps.append((step, images))
         if len(self._bad_steps) == MAX_BAD_STEPS:
-            raise self._diverged(*self._bad_steps[0])
+            raise _diverged(*self._bad_steps[0])
         self._runner.logger.warning(
             f"Step {step} is skipped: its loss or gradient is not finite. "
             f"Images: {some_of(map(repr, images), 16)}"
@@ -117,16 +113,10 @@ class DivergenceGuard:
         that gave one. Call in every process."""
         is_finite = not self._bad_steps
         if self._good_batch is not None:
-            statistics, was_training = self._batch_norm_statistics(), self._model.training
-            with torch.no_grad(), self.watching(self._good_batch):
-                self._model.train()  # a distilling detector's returns nothing
-                data = self._model.data_preprocessor(self._good_batch, True)
-                loss, _ = self._model.parse_losses(self._model(**data, mode="loss"))
-            _restore(statistics)
-            self._model.train(was_training)
-            is_finite = bool(loss.isfinite())
+            with self.watching(self._good_batch):
+                is_finite = bool(trial_loss(self._model, self._good_batch).isfinite())
         if in_any_process(not is_finite)[0]:
-            raise self._diverged(*(self._bad_steps or [(step, _image_paths(self._good_batch))])[0])
+            raise _diverged(*(self._bad_steps or [(step, _image_paths(self._good_batch))])[0])
 
     def _withhold_bad_gradients(self, optimizer: Optimizer, *_: Any) -> None:
         """An optimizer skips weights that have no gradient."""
@@ -142,17 +132,30 @@ class DivergenceGuard:
         scaler = getattr(self._runner.optim_wrapper, "loss_scaler", None)
         return scaler.get_scale() if scaler is not None and scaler.is_enabled() else None
 
-    def _batch_norm_statistics(self) -> list[tuple[Tensor, Tensor]]:
-        norms = (module for module in self._model.modules() if isinstance(module, _BatchNorm))
-        return [(buffer, buffer.clone()) for norm in norms for buffer in norm.buffers()]
 
-    def _diverged(self, step: int, images: list[str]) -> RunError:
-        return RunError(
-            f"The loss or gradient is not finite from step {step} on; that step had the images "
-            f"{some_of(map(repr, images), 16)}. No checkpoint was overwritten since. Look at their "
-            "labels, lower the learning rate (--cfg-options optim_wrapper.optimizer.lr=...), or "
-            "leave out --amp."
-        )
+@torch.no_grad()
+def trial_loss(model: Any, batch: Any) -> Tensor:
+    """Compute a batch's loss, and leave the model as it was."""
+    buffers, was_training = [(each, each.clone()) for each in model.buffers()], model.training
+    model.train()  # a distilling detector's returns nothing
+    losses = model(**model.data_preprocessor(batch, True), mode="loss")
+    _restore(buffers)
+    model.train(was_training)
+    return model.parse_losses(losses)[0]
+
+
+def _batch_norm_statistics(model: nn.Module) -> list[tuple[Tensor, Tensor]]:
+    norms = (module for module in model.modules() if isinstance(module, _BatchNorm))
+    return [(buffer, buffer.clone()) for norm in norms for buffer in norm.buffers()]
+
+
+def _diverged(step: int, images: list[str]) -> RunError:
+    return RunError(
+        f"The loss or gradient is not finite from step {step} on; that step had the images "
+        f"{some_of(map(repr, images), 16)}. No checkpoint was overwritten since. Look at their "
+        "labels, lower the learning rate (--cfg-options optim_wrapper.optimizer.lr=...), or "
+        "leave out --amp."
+    )
 
 
 def _restore(statistics: list[tuple[Tensor, Tensor]]) -> None:

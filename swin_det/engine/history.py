@@ -13,9 +13,9 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
 from swin_det.evaluation.coco import BY_CLASS, FIGURES, KINDS
-from swin_det.evaluation.tables import set_prefixes
+from swin_det.evaluation.tables import set_prefixes, set_suffix
 from swin_det.files import replacing
-from swin_det.plugin.checkpoint_hook import EPOCHS, without_timings
+from swin_det.plugin.checkpointer import EPOCHS, without_timings
 
 _MAX_POINTS = 40  # each is a mean, so fewer make a smoother curve
 
@@ -58,8 +58,7 @@ class HistoryHook(Hook):
         prefixes = set_prefixes(scores)
         for prefix, (kind, title), figure in product(prefixes, KINDS.items(), ("mAP", "mAP_50")):
             if (value := scores.get(f"{prefix}{kind}_{figure}")) is not None:
-                name = f" ({prefix.rstrip('/')})" * (len(prefixes) > 1)
-                points = self.scores[f"{title} {FIGURES[figure]}{name}"]
+                points = self.scores[f"{title} {FIGURES[figure]}{set_suffix(prefix, prefixes)}"]
                 # A resumed run repeats its latest validation.
                 points[:] = [*(p for p in points if p[0] != runner.iter), [runner.iter, value]]
         overall = {key: value for key, value in scores.items() if BY_CLASS not in key}
@@ -75,7 +74,7 @@ class HistoryHook(Hook):
             checkpoint["history"] = self.curves | dict(epochs=self._epochs, sums=self._sums)
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
-        if runner.cfg.get("resume") and (history := checkpoint.get("history")):
+        if runner.spec.resume and (history := checkpoint.get("history")):
             self.losses.update(history["losses"])
             self.scores.update(history["scores"])
             self._epochs, self._sums = history.get("epochs", {}), history.get("sums", {})

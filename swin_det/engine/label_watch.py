@@ -6,7 +6,7 @@ from typing import Any
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
-from swin_det.data.splits import Split
+from swin_det.data.labels.annotations import Annotations
 from swin_det.errors import InputError
 
 _FEWEST_IMAGES = 100
@@ -14,10 +14,9 @@ _MOST_LABELLED_IMAGES = 1000
 
 
 class LabelWatchHook(Hook):
-    def __init__(self, training: Sequence[Split]) -> None:
-        labels = [split.annotations for split in training]
+    def __init__(self, labels: Sequence[Annotations]) -> None:
         images = sum(len(each.images) for each in labels)
-        labelled = sum(len({item["image_id"] for item in each.instances}) for each in labels)
+        labelled = sum(len({item.image_id for item in each.instances}) for each in labels)
         # Two epochs hold every image, however few have objects. A large set is judged sooner.
         sooner = _MOST_LABELLED_IMAGES * images / max(labelled, 1)
         self._patience = max(min(2 * images, sooner), _FEWEST_IMAGES)

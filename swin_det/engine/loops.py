@@ -11,12 +11,11 @@ from mmengine.hooks import Hook
 from mmengine.runner import EpochBasedTrainLoop, IterBasedTrainLoop, Runner
 from torch import nn
 
-from swin_det.data.images import ImageError
+from swin_det.data.media.images import ImageError
 from swin_det.engine.faults import DivergenceGuard, in_any_process
 from swin_det.engine.seeding import seed_step, seeded_loader
 from swin_det.engine.signals import StopRequest, shield_workers
 from swin_det.errors import Stopped
-from swin_det.plugin.checkpoint_hook import LastAndBestHook
 
 _SECONDS_BETWEEN_SAVES = 30 * 60
 
@@ -85,9 +84,7 @@ class _Resumable:
             raise
 
     def save(self) -> None:
-        for hook in self.runner.hooks:
-            if isinstance(hook, LastAndBestHook):
-                hook.save_last(self.runner, self._epoch, self._iter)
+        self.runner.checkpointer.save_last(self.runner, self._epoch, self._iter)
         self._saved_at = time.monotonic()
 
     def _repeat_validation(self, position: int, end: int) -> None:

@@ -7,13 +7,13 @@ import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
 
 import cv2
 import numpy as np
 import torch
 from mmengine.device import utils as mmengine_device
 
+from swin_det.config.runtime import Machine
 from swin_det.errors import InputError
 from swin_det.files import exclusive_use
 
@@ -26,9 +26,17 @@ _VARIABLES = dict(
 
 
 def rank_and_count(launcher: str) -> tuple[int, int]:
-    """Known before the processes have met."""
+    """Return this process's rank and the number of processes, before they have met."""
     rank, count = _VARIABLES.get(launcher, ("", ""))
     return int(os.environ.get(rank, 0)), int(os.environ.get(count, 1))
+
+
+def this_machine(launcher: str) -> Machine:
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    each = cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return Machine(mmengine_device.get_device(), rank_and_count(launcher)[1], each)
 
 
 def lock_work_dir(folder: str | Path, launcher: str) -> AbstractContextManager[None]:
@@ -58,20 +66,8 @@ def describe_device() -> str:
 
 
 @contextmanager
-def overriding(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Shadow a method, or replace an attribute, for a while."""
-    earlier = {name: vars(owner)[name]} if name in vars(owner) else {}
-    vars(owner)[name] = value
-    try:
-        yield
-    finally:
-        del vars(owner)[name]
-        vars(owner).update(earlier)
-
-
-@contextmanager
 def running_on(name: str | torch.device | None, launcher: str) -> Iterator[ExitStack]:
-    """Yields a stack that is closed with the run. mmengine takes its device from one global, and
+    """Yield a stack that is closed with the run. mmengine takes its device from one global, and
     sets the start method, OpenCV's threads and the random generators for good."""
     kind = mmengine_device.get_device()
     with ExitStack() as stack:
@@ -83,7 +79,8 @@ def running_on(name: str | torch.device | None, launcher: str) -> Iterator[ExitS
                 raise InputError(f"A launcher gives each process its GPU; use --device {kind}.")
             if kind == "cuda" and device.index is not None:
                 stack.enter_context(torch.cuda.device(device))
-        stack.enter_context(overriding(mmengine_device, "DEVICE", kind.replace("mps", "cpu")))
+        stack.callback(setattr, mmengine_device, "DEVICE", mmengine_device.DEVICE)
+        mmengine_device.DEVICE = "cpu" if kind == "mps" else kind
 
         start_method = multiprocessing.get_start_method(allow_none=True)
         stack.callback(multiprocessing.set_start_method, start_method, force=True)

@@ -2,46 +2,49 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
+import torch
 from mmengine.config import Config
-from mmengine.dist import all_gather_object, broadcast, is_main_process, master_only
+from mmengine.device import get_device
+from mmengine.dist import all_gather_object, master_only
 from mmengine.logging import MessageHub, MMLogger
+from mmengine.model import revert_sync_batchnorm
+from mmengine.registry import MODEL_WRAPPERS
 from mmengine.runner import BaseLoop, Runner
 from mmengine.visualization import Visualizer
 from torch import nn
 from torch.utils.data import DataLoader
 
-from swin_det.compat import torch_persistent_workers
+from swin_det.compat import torch_fixes
+from swin_det.config.apply import apply
 from swin_det.config.data import lending
 from swin_det.config.loading import config_errors
 from swin_det.config.model import build_model
-from swin_det.config.replaced import options_without_effect
-from swin_det.data.splits import RunData
-from swin_det.engine import cpu_processes
+from swin_det.data.labels.splits import RunData
 from swin_det.engine.batch_picture import BatchPictureHook
 from swin_det.engine.console import ProgressHook, tidy_log
-from swin_det.engine.faults import PREDICTING_REMEDY, TRAINING_REMEDY, explaining_faults, unwrapped
+from swin_det.engine.dry_run import DryRunHook
+from swin_det.engine.faults import PREDICTING_REMEDY, TRAINING_REMEDY, explaining_faults
 from swin_det.engine.history import HistoryHook
 from swin_det.engine.label_watch import LabelWatchHook
-from swin_det.engine.large_masks import DumpResults, as_rle, compact_masks
-from swin_det.engine.loading import backbones_of, load_every_weight, start_from
 from swin_det.engine.loops import RESUMABLE_LOOPS, LoopHook
-from swin_det.engine.notes import Notes
-from swin_det.engine.process import describe_device, overriding
-from swin_det.engine.tiling import in_tiles
-from swin_det.errors import InputError
+from swin_det.engine.process import describe_device
+from swin_det.engine.scoring_loops import PredictorTestLoop, PredictorValLoop, with_predictor
+from swin_det.engine.start import start_from
+from swin_det.errors import InputError, Notes
 from swin_det.evaluation.coco import Evaluation, Metrics
-from swin_det.plugin.checkpoint_hook import BEST, LAST, Best, LastAndBestHook, save_numbered
+from swin_det.plugin.checkpointer import LAST, Best, Checkpointer
+from swin_det.plugin.loading import backbones_of, load_every_weight, unwrapped
 from swin_det.plugin.metric import evaluation_of
 from swin_det.reporting.report import REPORT, write_report
-from swin_det.weights.checkpoint import Checkpoint, read_checkpoint
+from swin_det.run_spec import RunSpec
+from swin_det.weights.checkpoint import Checkpoint
 
-from mmdet.evaluation import CocoMetric
 from mmdet.models import FPN
 
 
@@ -54,86 +57,81 @@ class _LiteralConfig(Config):
 
 
 class SwinDetRunner(Runner):
+    """Make one with `prepare`."""
+
+    spec: RunSpec
+    notes: Notes
     best: Best | None = None  # once it has trained, on the first process
     _checkpoint: Checkpoint | None = None
+    _calls_hooks = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._history, self._progress = HistoryHook(), ProgressHook()
         for hook in (self._history, self._progress, BatchPictureHook(), LoopHook()):
             self.register_hook(hook)
+        # Where a config has a checkpoint hook of its own kind, ours only writes files for that one.
+        ours = (hook for hook in self.hooks if isinstance(hook, Checkpointer))
+        self.checkpointer = next(ours, Checkpointer())
 
     @classmethod
     def prepare(
-        cls, cfg: Config, data: RunData, checkpoint: Checkpoint | None, notes: Notes
+        cls, cfg: Config, spec: RunSpec, data: RunData, checkpoint: Checkpoint | None, notes: Notes
     ) -> "SwinDetRunner":
-        """A runner with the loop of each phase in `data` built, which starts from `checkpoint`."""
-        if cfg.launcher == "pytorch" and "RANK" not in os.environ:
+        """Return a runner that does what `spec` says, with its loops built on `data`. It starts
+        from `checkpoint`, or resumes or tests it."""
+        if spec.launcher == "pytorch" and "RANK" not in os.environ:
             raise InputError("--launcher pytorch needs torchrun: torchrun --nproc-per-node N ...")
+        cfg = apply(cfg, spec)
         object.__setattr__(cfg, "__class__", _LiteralConfig)
         with config_errors(f"Cannot set up a run in {cfg.work_dir} from {cfg.filename}"):
             runner = cls.from_cfg(cfg)
-        runner._checkpoint = checkpoint
-        for warning in options_without_effect(cfg):
-            notes.warn(warning)
+        runner.spec, runner.notes, runner._checkpoint = spec, notes, checkpoint
         notes.info(describe_device())
         for level, text in notes:
             runner.logger.log(level, text)
-        for phase, splits in data.items():
+        for phase, splits in data.splits.items():
             parts = [vars(runner).get(f"_{phase}_{part}") for part in ("dataloader", "evaluator")]
             with config_errors(f"Cannot load the {phase} data"), lending(splits, *parts):
                 getattr(runner, f"{phase}_loop")  # the first read builds it
-        if data.get("train"):
-            runner.register_hook(LabelWatchHook(data["train"]))
+        if spec.trains:
+            runner.checkpointer.begin(runner, spec, checkpoint if spec.resume else None)
+            if not spec.resume:
+                runner.register_hook(DryRunHook())
+            if data.training_labels:
+                runner.register_hook(LabelWatchHook(data.training_labels))
         return runner
 
     def build_model(self, model: dict[str, Any]) -> nn.Module:
         return build_model(model, self.cfg.get("default_scope"))
 
     def train(self) -> nn.Module:
-        with (
-            self._tidying_up(),
-            self._compact_masks(self._val_loop),
-            in_tiles(unwrapped(self.model), self.cfg, "val"),
-            explaining_faults(TRAINING_REMEDY),
-        ):
+        with self._tidying_up(), explaining_faults(TRAINING_REMEDY):
             model = super().train()
             self.best = self._scored_best()
             return model
 
     def _scored_best(self) -> Best | None:
-        """If `best.pth` dates from before a resume, validate it again, for its detections."""
-        best = next((hook.best for hook in self.hooks if isinstance(hook, LastAndBestHook)), None)
+        """Return the best validation. If it dates from before a resume, it is run again, for its
+        detections."""
+        best = self.checkpointer.best
         latest = evaluation_of(self.val_evaluator) if best and self.val_loop else None
         if best and best.step == self.iter:
             best = best._replace(evaluation=latest)
         if not any(all_gather_object(bool(best and latest and not best.evaluation))):
             return best
-        model = unwrapped(self.model)
-        if is_main_process():  # other machines may not see the file
-            load_every_weight(model, read_checkpoint(Path(self.work_dir, BEST)))
-        for weight in model.state_dict().values():
-            broadcast(weight)
-        with overriding(self, "call_hook", lambda *_, **__: None):  # it is no part of the run
-            self.val_loop.run()
+        self.checkpointer.load_best(self)
+        self._calls_hooks = False  # the run is over, and this is no part of it
+        self.val_loop.run()
         return best and best._replace(evaluation=evaluation_of(self.val_evaluator))
 
-    def test(self) -> dict[str, Any]:
-        with (
-            self._tidying_up(),
-            self._compact_masks(self._test_loop),
-            in_tiles(unwrapped(self.model), self.cfg, "test"),
-            explaining_faults(PREDICTING_REMEDY),
-        ):
-            return super().test()
+    def call_hook(self, fn_name: str, **kwargs: Any) -> None:
+        if self._calls_hooks:
+            super().call_hook(fn_name, **kwargs)
 
-    def _compact_masks(self, loop: Any) -> AbstractContextManager[None]:
-        """Unless a metric or mmdet's drawing needs them as a tensor."""
-        metrics = loop.evaluator.metrics if isinstance(loop, BaseLoop) else []
-        takes_rle = all(isinstance(metric, CocoMetric | DumpResults) for metric in metrics)
-        if not takes_rle or any(getattr(hook, "draw", False) for hook in self.hooks):
-            return nullcontext()
-        return compact_masks(unwrapped(self.model), as_rle)
+    def test(self) -> dict[str, Any]:
+        with self._tidying_up(), explaining_faults(PREDICTING_REMEDY):
+            return super().test()
 
     @contextmanager
     def _tidying_up(self) -> Iterator[None]:
@@ -143,7 +141,7 @@ class SwinDetRunner(Runner):
             self._progress.close()
             for loop in (self._train_loop, self._val_loop, self._test_loop):
                 if isinstance(loop, BaseLoop) and isinstance(loop.dataloader, DataLoader):
-                    torch_persistent_workers.end(loop.dataloader)
+                    torch_fixes.end_workers(loop.dataloader)
 
     def build_train_loop(self, loop: BaseLoop | dict[str, Any]) -> BaseLoop:
         if isinstance(loop, dict):
@@ -162,16 +160,34 @@ class SwinDetRunner(Runner):
                 f"needs to read its {LAST}: use a shared folder, or copy the file."
             )
 
+    def build_val_loop(self, loop: BaseLoop | dict[str, Any]) -> BaseLoop:
+        return super().build_val_loop(with_predictor(loop, PredictorValLoop))
+
+    def build_test_loop(self, loop: BaseLoop | dict[str, Any]) -> BaseLoop:
+        return super().build_test_loop(with_predictor(loop, PredictorTestLoop))
+
+    @property
+    def _has_cpu_processes(self) -> bool:
+        """mmengine 0.10 takes every process of a torchrun job to own a CUDA device."""
+        return self.launcher == "pytorch" and get_device() == "cpu"
+
     def setup_env(self, env_cfg: dict[str, Any]) -> None:
-        cpu_processes.join_if_on_cpu(self.launcher)
+        if self._has_cpu_processes and not torch.distributed.is_initialized():
+            torch.distributed.init_process_group("gloo")  # mmengine then skips its own start-up
         super().setup_env(env_cfg)
 
     def wrap_model(self, model_wrapper_cfg: dict[str, Any] | None, model: nn.Module) -> nn.Module:
         if self.distributed:
             self.cfg.setdefault("find_unused_parameters", not _uses_every_map(model))
-        if cpu_processes.is_on_cpu(self.launcher):
-            return cpu_processes.wrap(model, self.cfg.find_unused_parameters, model_wrapper_cfg)
-        return super().wrap_model(model_wrapper_cfg, model)
+        if not self._has_cpu_processes:
+            return super().wrap_model(model_wrapper_cfg, model)
+        usual = dict(
+            type="MMDistributedDataParallel",
+            module=revert_sync_batchnorm(model),  # torch's SyncBN has no CPU kernel
+            broadcast_buffers=False,
+            find_unused_parameters=self.cfg.find_unused_parameters,
+        )
+        return MODEL_WRAPPERS.build(dict(model_wrapper_cfg or {}), default_args=usual)
 
     # mmengine keeps one of these three for each name, so a second run would use the first one's.
     def build_message_hub(self, message_hub: dict[str, Any] | None = None) -> MessageHub:
@@ -194,11 +210,12 @@ class SwinDetRunner(Runner):
             super().dump_config()
 
     def save_checkpoint(self, out_dir: str, filename: str, *_: Any, **options: Any) -> None:
-        """mmengine's files hold objects that current torch refuses to load."""
+        """Write the file in our format. mmengine's own do not load in current torch."""
         switches = dict(optimizer="save_optimizer", param_schedulers="save_param_scheduler")
         parts = {part for part, switch in switches.items() if options.get(switch, True)}
         meta = dict(epoch=self.epoch + 1, iter=self.iter) | (options.get("meta") or {})
-        save_numbered(self, Path(out_dir, filename), meta["epoch"], meta["iter"], parts)
+        path = Path(out_dir, filename)
+        self.checkpointer.save_extra(self, path, meta["epoch"], meta["iter"], parts)
 
     def build_optim_wrapper(self, optim_wrapper: Any) -> Any:
         """Saved optimizer states have a place for the weights after a backbone's last output."""
@@ -210,10 +227,6 @@ class SwinDetRunner(Runner):
         finally:
             idle.requires_grad_(False)
 
-    def resume(self, filename: str, *args: Any, **kwargs: Any) -> None:
-        super().resume(filename, *args, **kwargs)
-        self.message_hub.update_info("resumed_from", str(Path(filename).resolve()))
-
     def _init_model_weights(self) -> None:
         if self._load_from:  # it brings the backbone, so spare the download
             for backbone in backbones_of(unwrapped(self.model)).values():
@@ -221,14 +234,14 @@ class SwinDetRunner(Runner):
         super()._init_model_weights()
 
     def load_checkpoint(self, filename: str, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """Takes the checkpoint that `prepare` was given, and lets go of it."""
+        """Load the checkpoint that `prepare` was given, and let go of it."""
         checkpoint, self._checkpoint = self._checkpoint, None
         assert checkpoint is not None
         meta = {k: v for k, v in checkpoint.meta.items() if k != "config"}  # mmengine would run it
         contents = checkpoint.extras | dict(state_dict=checkpoint.weights, meta=meta)
         self.call_hook("after_load_checkpoint", checkpoint=contents)
         checkpoint = replace(checkpoint, weights=contents["state_dict"])
-        if self._train_loop is not None and not self._resume:
+        if self.spec.trains and not self.spec.resume:
             classes = tuple(self.train_dataloader.dataset.metainfo.get("classes", ()))
             start_from(unwrapped(self.model), checkpoint, self.cfg.model, classes)
         else:
@@ -239,14 +252,15 @@ class SwinDetRunner(Runner):
 
     @master_only
     def write_report(
-        self, evaluation: Evaluation | None, metrics: Metrics, notes: Notes, summary: Sequence[str]
+        self, evaluation: Evaluation | None, metrics: Metrics, summary: Sequence[str]
     ) -> None:
-        title, texts = Path(self.cfg.filename or "swin-det").stem, [text for _, text in notes]
-        texts += filter(None, [evaluation.cap_warning if evaluation else None])
-        write_report(
-            Path(self.work_dir), title, texts, metrics, self._history.curves, evaluation, summary
-        )
-        self.logger.info(f"Wrote {Path(self.work_dir, REPORT)}")
+        folder, title = Path(self.work_dir), Path(self.cfg.filename or "swin-det").stem
+        notes = [text for _, text in self.notes]
+        if evaluation and evaluation.limit_warning:
+            notes.append(evaluation.limit_warning)
+        curves, value_range = self._history.curves, self.spec.value_range
+        write_report(folder, title, notes, metrics, curves, evaluation, summary, value_range)
+        self.logger.info(f"Wrote {folder / REPORT}")
 
 
 def _uses_every_map(model: nn.Module) -> bool:

@@ -13,9 +13,10 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from swin_det.constants import COCO_MAX_DETECTIONS, SCORERS
-from swin_det.data.annotations import Annotations
-from swin_det.data.instance_records import inside
-from swin_det.data.masks import box_of, canvas_of, outline_of, to_rle
+from swin_det.data.geometry.masks import box_of, canvas_of, outline_of, to_rle
+from swin_det.data.geometry.objects import Annotation
+from swin_det.data.labels.annotations import Annotations
+from swin_det.data.labels.instance_records import inside
 from swin_det.data.values import Id, Record, id_order
 from swin_det.errors import InputError, import_extra
 
@@ -43,14 +44,14 @@ Metrics = dict[str, float | None]  # None where the labels have nothing to score
 @dataclass(frozen=True)
 class Evaluation:
     truth: Annotations
-    detections: list[Record]
+    detections: list[Annotation]
     classes: tuple[str, ...]
     metrics: Metrics  # such as "bbox_mAP" and "segm_AP/balloon"
     precision: dict[str, np.ndarray]  # for each kind, at IoU 0.5: [101 recalls, classes]
-    cap_warning: str | None = None
+    limit_warning: str | None = None
 
-    def by_image(self, min_score: float) -> dict[Id, list[Record]]:
-        kept = [item for item in self.detections if item["score"] >= min_score]
+    def by_image(self, min_score: float) -> dict[Id, list[Annotation]]:
+        kept = [item for item in self.detections if item.score >= min_score]
         return replace(self.truth, instances=kept).by_image()
 
 
@@ -65,7 +66,7 @@ def load_scorer(name: str) -> tuple[Any, Any]:
 
 def score_detections(
     truth: Annotations,
-    detections: list[Record],
+    detections: list[Annotation],
     classes: Sequence[str],
     kinds: Sequence[str],
     scorer: str = SCORERS[0],
@@ -78,7 +79,7 @@ def score_detections(
     for kind in kinds:
         with redirect_stdout(StringIO()):
             run = evaluator(index(numbered.labels(kind)), index(numbered.detections(kind)), kind)
-            run.params.maxDets = [min(cap, max_detections) for cap in (1, 10, max_detections)]
+            run.params.maxDets = [min(limit, max_detections) for limit in (1, 10, max_detections)]
             run.evaluate()
             run.accumulate()
         figures = dict(zip(FIGURES, _summary(run.eval), strict=True))
@@ -86,32 +87,30 @@ def score_detections(
         figures |= {BY_CLASS + name: precision[..., n].mean() for n, name in enumerate(classes)}
         metrics |= {f"{kind}_{k}": float(v) if v >= 0 else None for k, v in figures.items()}
         curves[kind] = precision[0]
-    warning = _describe_cap(truth, detections, max_detections)
+    warning = _describe_limit(truth, detections, max_detections)
     return Evaluation(truth, detections, tuple(classes), metrics, curves, warning)
 
 
 def _summary(results: Any) -> list[float]:
-    """The twelve figures, -1 where there are no labels. pycocotools' own assumes a cap of 100."""
+    """The twelve figures, -1 where there are no labels. pycocotools' own assumes at most 100."""
     precision = np.asarray(results["precision"])[..., -1]  # [IoUs, recalls, classes, areas]
-    recall = np.asarray(results["recall"])  # [IoUs, classes, areas, caps]
+    recall = np.asarray(results["recall"])  # [IoUs, classes, areas, limits]
     parts = [precision[..., 0], precision[0, ..., 0], precision[5, ..., 0]]
     parts += [precision[..., area] for area in (1, 2, 3)]
-    parts += [recall[..., 0, cap] for cap in (0, 1, 2)]
+    parts += [recall[..., 0, limit] for limit in (0, 1, 2)]
     parts += [recall[..., area, -1] for area in (1, 2, 3)]
     return [part[part > -1].mean() if (part > -1).any() else -1 for part in parts]
 
 
-def _describe_cap(truth: Annotations, detections: list[Record], cap: int) -> str | None:
-    """A warning, if the cap leaves detections uncounted or objects out of reach."""
-    objects = [item for item in truth.instances if not item["iscrowd"]]
-    counts = [
-        Counter((i["image_id"], i["category_id"]) for i in each) for each in (objects, detections)
-    ]
+def _describe_limit(truth: Annotations, detections: list[Annotation], limit: int) -> str | None:
+    """Return a warning if the limit leaves detections uncounted or objects out of reach."""
+    objects = [item for item in truth.instances if not item.iscrowd]
+    counts = [Counter((i.image_id, i.category_id) for i in each) for each in (objects, detections)]
     labelled, detected = (max(each.values(), default=0) for each in counts)
-    if (needed := max(labelled, detected)) <= cap:
+    if (needed := max(labelled, detected)) <= limit:
         return None
     return (
-        f"The scores count at most {cap} detections of a class in one image, but there are up to "
+        f"The scores count at most {limit} detections of a class in one image, but there are up to "
         f"{detected}, for {labelled} objects. Count all with --max-detections {needed}."
     )
 
@@ -120,9 +119,9 @@ class Numbered:
     """Labels and detections as a scorer needs them: with distinct whole ids, none of them the 0
     that pycocotools takes for "unmatched"."""
 
-    def __init__(self, truth: Annotations, found: list[Record], classes: Sequence[str]) -> None:
+    def __init__(self, truth: Annotations, found: list[Annotation], classes: Sequence[str]) -> None:
         self._truth, self._found, self._classes = truth, found, classes
-        self._images = {image["id"]: image for image in truth.images}
+        self._images = {image.id: image for image in truth.images}
         # In order of id, which is how pycocotools breaks ties in score.
         self.image_number = {key: n for n, key in enumerate(sorted(self._images, key=id_order), 1)}
         self._class_number = {key: n for n, key in enumerate(truth.category_ids(classes), 1)}
@@ -131,10 +130,10 @@ class Numbered:
     def labels(self, kind: str) -> Record:
         records = []
         for item in self._truth.instances:
-            record = dict(bbox=item["bbox"], area=item["area"], iscrowd=item["iscrowd"])
+            record: Record = dict(bbox=item.bbox, area=item.area, iscrowd=item.iscrowd)
             if kind == "segm":
                 # Like a crowd, a label with no mask is neither missed nor a false positive.
-                record["iscrowd"] = item["iscrowd"] if item["segmentation"] else 1
+                record["iscrowd"] = item.iscrowd if item.segmentation else 1
                 record["segmentation"] = self._rle(item)
             records.append((item, record))
         return self._data_set(records)
@@ -142,38 +141,39 @@ class Numbered:
     def detections(self, kind: str) -> Record:
         records = []
         for item in self._found:
-            score = item.get("mask_score", item["score"]) if kind == "segm" else item["score"]
-            record = dict(score=score, iscrowd=0)
+            record: Record = dict(score=item.score, iscrowd=0)
+            if kind == "segm" and item.mask_score is not None:
+                record["score"] = item.mask_score
             if kind == "bbox":
-                box = item["bbox"] or box_of(item["segmentation"])
-                image = self._images[item["image_id"]]
-                box = inside(box, image) if image.get("labels_were_cut") else box
+                box = item.bbox or box_of(item.segmentation or [])
+                image = self._images[item.image_id]
+                box = inside(box, image) if image.has_clipped_boxes else box
                 records.append((item, record | dict(bbox=box, area=box[2] * box[3])))
-            elif item["segmentation"]:
+            elif item.segmentation:
                 mask = self._rle(item)
                 shape = dict(segmentation=mask, area=float(rle.area(mask)), bbox=box_of(mask))
                 records.append((item, record | shape))
         return self._data_set(records)
 
-    def _rle(self, item: Record) -> Record:
-        mask = item["segmentation"] or outline_of(item["bbox"])
-        return to_rle(mask, *self._sizes[item["image_id"]])
+    def _rle(self, item: Annotation) -> Record:
+        mask = item.segmentation or outline_of(item.bbox)
+        return to_rle(mask, *self._sizes[item.image_id])
 
     def _canvas_sizes(self) -> dict[Id, tuple[int, int]]:
-        unknown = {key for key, i in self._images.items() if not (i["height"] and i["width"])}
-        sizes = {key: (i["height"] or 1, i["width"] or 1) for key, i in self._images.items()}
-        for item in (*self._truth.instances, *self._found) if unknown else ():
-            if (key := item["image_id"]) in unknown:
-                height, width = canvas_of(item["segmentation"] or outline_of(item["bbox"]))
+        unknown = {key for key, i in self._images.items() if not (i.height and i.width)}
+        sizes = {key: (i.height or 1, i.width or 1) for key, i in self._images.items()}
+        for item in (*self._truth.instances, *self._found):
+            if (key := item.image_id) in unknown:
+                height, width = canvas_of(item.segmentation or outline_of(item.bbox))
                 sizes[key] = max(sizes[key][0], height), max(sizes[key][1], width)
         return sizes
 
-    def _data_set(self, records: list[tuple[Record, Record]]) -> Record:
+    def _data_set(self, records: list[tuple[Annotation, Record]]) -> Record:
         sizes = {number: self._sizes[key] for key, number in self.image_number.items()}
         annotations = []
         for number, (item, record) in enumerate(records, 1):
-            if category := self._class_number.get(item["category_id"]):
-                ids = dict(id=number, image_id=self.image_number[item["image_id"]])
+            if category := self._class_number.get(item.category_id):
+                ids = dict(id=number, image_id=self.image_number[item.image_id])
                 annotations.append(record | ids | dict(category_id=category))
         images = [dict(id=n, height=height, width=width) for n, (height, width) in sizes.items()]
         categories = [dict(id=n, name=name) for n, name in enumerate(self._classes, 1)]

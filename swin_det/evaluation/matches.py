@@ -9,7 +9,8 @@ import numpy as np
 from pycocotools import mask as rle
 
 from swin_det.constants import DEFAULT_SCORE
-from swin_det.data.values import Id, Record
+from swin_det.data.geometry.objects import Annotation
+from swin_det.data.values import Id
 from swin_det.evaluation.coco import Evaluation
 
 MATCH_IOU = 0.5
@@ -49,27 +50,27 @@ class Mistakes:
 
 
 class _Pair(NamedTuple):
-    label: Record | None
-    detection: Record | None
+    label: Annotation | None
+    detection: Annotation | None
     overlap: float = 1.0
 
     @property
     def score(self) -> float:
-        return self.detection["score"] if self.detection else -np.inf
+        return self.detection.score if self.detection else -np.inf
 
 
 def find_mistakes(evaluation: Evaluation) -> Mistakes:
     truth, none = evaluation.truth, len(evaluation.classes)
     label_of = {key: n for n, key in enumerate(truth.category_ids(evaluation.classes))}
     found = defaultdict(list)
-    for item in sorted(evaluation.detections, key=lambda item: -item["score"]):
-        found[item["image_id"]].append(item)
+    for item in sorted(evaluation.detections, key=lambda item: -item.score):
+        found[item.image_id].append(item)
 
     def classes_of(pair: _Pair) -> list[int]:
-        return [label_of[item["category_id"]] if item else none for item in pair[:2]]
+        return [label_of[item.category_id] if item else none for item in pair[:2]]
 
     pairs = {
-        key: _pair([item for item in items if item["category_id"] in label_of], found[key])
+        key: _pair([item for item in items if item.category_id in label_of], found[key])
         for key, items in truth.by_image().items()
     }
     rows = [(pair.score, *classes_of(pair)) for each in pairs.values() for pair in each]
@@ -93,17 +94,17 @@ def find_mistakes(evaluation: Evaluation) -> Mistakes:
     return Mistakes(threshold, rates, confusion, verdicts, by_image, lowest)
 
 
-def _pair(labels: list[Record], found: list[Record]) -> list[_Pair]:
+def _pair(labels: list[Annotation], found: list[Annotation]) -> list[_Pair]:
     """Each detection, best score first, takes a free label: one of its own class if it can."""
-    crowds = np.array([label["iscrowd"] for label in labels], bool)
-    classes = [label["category_id"] for label in labels]
-    boxes = [np.array([i["bbox"] for i in each], float).reshape(-1, 4) for each in (found, labels)]
+    crowds = np.array([label.iscrowd for label in labels], bool)
+    classes = [label.category_id for label in labels]
+    boxes = [np.array([i.bbox for i in each], float).reshape(-1, 4) for each in (found, labels)]
     overlaps = np.reshape(rle.iou(*boxes, crowds.tolist()), (len(found), len(labels)))
     free = ~crowds
     pairs = []
     for detection, overlap in zip(found, overlaps, strict=True):
         is_near = overlap >= MATCH_IOU
-        is_alike = np.array([key == detection["category_id"] for key in classes], bool)
+        is_alike = np.array([key == detection.category_id for key in classes], bool)
         if (is_near & free).any():
             best = ((overlap + is_alike) * (is_near & free)).argmax()
             free[best] = False

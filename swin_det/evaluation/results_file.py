@@ -4,24 +4,16 @@ import sys
 from pathlib import Path
 
 from swin_det.constants import COCO_MAX_DETECTIONS, SCORERS
-from swin_det.data.annotations import read_annotations
-from swin_det.data.formats import coco, format_of
-from swin_det.data.formats.folders import on_disk
-from swin_det.data.problems import describe
-from swin_det.data.results import read_results
-from swin_det.data.source import DataSource
+from swin_det.data.geometry.objects import Annotation
+from swin_det.data.labels.annotations import Annotations, read_annotations
+from swin_det.data.labels.formats import coco, format_of
+from swin_det.data.labels.formats.folders import on_disk
+from swin_det.data.labels.holdout import divide
+from swin_det.data.labels.problems import describe
+from swin_det.data.labels.results import read_results
+from swin_det.data.labels.source import DataSource, role_of_file
 from swin_det.errors import InputError, tell
 from swin_det.evaluation.coco import Metrics, score_detections
-
-
-def _located(source: DataSource) -> tuple[Path, Path | None]:
-    """The labels of the validation split. COCO's need no images."""
-    if not on_disk(path := Path(source.data or "").expanduser())[0].exists():
-        raise InputError(f"There is no file or folder {path}.")
-    (file, image_folder, *_), _ = source.for_testing()
-    for note in source.found.notes:
-        tell(note)
-    return file, None if format_of(file) is coco else image_folder
 
 
 def score(
@@ -31,26 +23,67 @@ def score(
     max_detections: int | None = None,
     val_file: str | Path | None = None,
     images: str | Path | None = None,
+    *,
+    as_in_training: bool = False,
 ) -> Metrics:
-    """Unrounded, under the keys of `metrics.json`. Warnings go to standard error."""
-    labels = read_annotations(*_located(DataSource(truth, val_file=val_file, images=images)))
+    """Return the metrics, unrounded, under the keys of `metrics.json`. With `as_in_training`, a
+    file that training divides is scored on its held-out images. Warnings go to standard error."""
+    source = DataSource(truth, val_file=val_file, images=images)
+    file, image_folder, is_only_split = _locate(source)
+    labels = read_annotations(file, image_folder)
     results = Path(results).expanduser()
-    is_data_set = results.is_dir() or results.suffix.lower() == ".yaml"
-    detections, problems = read_results(
-        _located(DataSource(results))[0] if is_data_set else results, labels
-    )
+    if results.is_dir() or results.suffix.lower() == ".yaml":
+        results = _locate(DataSource(results))[0]
+    detections, problems = read_results(results, labels)
     if warnings := describe(labels.problems + problems):
         print(warnings, file=sys.stderr)
-    has_masks = not detections or any(item["segmentation"] for item in detections)
-    if detections and has_masks and not labels.has_masks:
-        print(f"{truth} has no masks; scoring boxes alone.", file=sys.stderr)
-    kinds = ["segm"] if has_masks and labels.has_masks else []
-    if not (kinds and detections) or any(item["bbox"] for item in detections):
-        kinds.insert(0, "bbox")
-    cap = max_detections or COCO_MAX_DETECTIONS
+    kinds = _kinds_to_score(labels, detections)
+    if as_in_training and is_only_split:
+        labels = _held_out(labels)
+        scored = {image.id for image in labels.images}
+        detections = [item for item in detections if item.image_id in scored]
+    limit = max_detections or COCO_MAX_DETECTIONS
     evaluation = score_detections(
-        labels, detections, labels.classes, kinds, scorer or SCORERS[0], cap
+        labels, detections, labels.classes, kinds, scorer or SCORERS[0], limit
     )
-    if evaluation.cap_warning:
-        print(f"warning: {evaluation.cap_warning}", file=sys.stderr)
+    if evaluation.limit_warning:
+        print(f"warning: {evaluation.limit_warning}", file=sys.stderr)
     return {f"coco/{key}": value for key, value in evaluation.metrics.items()}
+
+
+def _locate(source: DataSource) -> tuple[Path, Path | None, bool]:
+    """Return the validation labels, their images unless they are COCO's, which need none, and
+    whether they serve for training too."""
+    if not on_disk(path := Path(source.data or "").expanduser())[0].exists():
+        raise InputError(f"There is no file or folder {path}.")
+    (file, image_folder, *_), is_only_split = source.for_testing()
+    for note in source.found.notes:
+        tell(note)
+    return file, None if format_of(file) is coco else image_folder, is_only_split
+
+
+def _held_out(labels: Annotations) -> Annotations:
+    """Return the images that `train --data` validates on. A file that is named as a validation or
+    test split, as COCO's own is, stays whole."""
+    labelled = {item.image_id for item in labels.instances}
+    if role_of_file(labels.path) in ("val", "test") or len(labelled) < 2:
+        tell(f"All images of {labels.path} are scored, even any that were trained on.")
+        return labels
+    held_out = divide(labels, covers_classes=True)["val"]
+    tell(
+        f"{labels.path} has no validation split, so the {len(held_out.images)} of its "
+        f"{len(labels.images)} images that training holds out are scored. To score them all, give "
+        "it as the first argument, without --data."
+    )
+    return held_out
+
+
+def _kinds_to_score(labels: Annotations, detections: list[Annotation]) -> list[str]:
+    if not detections:
+        return ["bbox", "segm"] if labels.has_masks else ["bbox"]
+    if not any(item.segmentation for item in detections):
+        return ["bbox"]
+    if not labels.has_masks:
+        print(f"{labels.path} has no masks; scoring boxes alone.", file=sys.stderr)
+        return ["bbox"]
+    return ["bbox", "segm"] if any(item.bbox for item in detections) else ["segm"]

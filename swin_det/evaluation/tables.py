@@ -4,32 +4,37 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from swin_det.data.masks import AREA_RANGES
+from swin_det.data.geometry.masks import AREA_RANGES
 from swin_det.evaluation.coco import BY_CLASS, FIGURES, KINDS, Evaluation
 
 Table = list[list[str]]  # the first row is the heading
 
 
 def set_prefixes(metrics: Mapping[str, object]) -> list[str]:
-    """One for each set that was scored, such as "coco/"."""
+    """Return the keys' prefix for each set that was scored, such as "coco/"."""
     ends = [f"{kind}_mAP" for kind in KINDS]
     return list(dict.fromkeys(k.removesuffix(e) for k in metrics for e in ends if k.endswith(e)))
 
 
+def set_suffix(prefix: str, prefixes: list[str]) -> str:
+    """Return what tells a set's figures from the others': " (NAME)", or nothing for a sole set."""
+    return f" ({prefix.rstrip('/')})" if len(prefixes) > 1 else ""
+
+
 def headlines(metrics: Mapping[str, float | None]) -> list[tuple[str, str]]:
-    """For each set, " of NAME" if there are several, and the like of "box AP 0.5, mask AP 0.4"."""
+    """Return each set's suffix, and the like of "box AP 0.5, mask AP 0.4"."""
     prefixes, lines = set_prefixes(metrics), []
     for prefix in prefixes:
         aps = {title.lower(): metrics.get(f"{prefix}{kind}_mAP") for kind, title in KINDS.items()}
         if shown := [f"{title} AP {ap:.3f}" for title, ap in aps.items() if ap is not None]:
-            lines.append((f" of {prefix.rstrip('/')}" * (len(prefixes) > 1), ", ".join(shown)))
+            lines.append((set_suffix(prefix, prefixes), ", ".join(shown)))
     return lines
 
 
 def score_tables(metrics: Mapping[str, float | None]) -> list[Table]:
     """For each set, the twelve figures, then AP by class."""
     prefixes = set_prefixes(metrics)
-    names = [f" ({prefix.rstrip('/')})" * (len(prefixes) > 1) for prefix in prefixes]
+    names = [set_suffix(prefix, prefixes) for prefix in prefixes]
     return [t for pair in zip(prefixes, names, strict=True) for t in _tables(metrics, *pair)]
 
 

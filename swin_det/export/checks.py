@@ -1,6 +1,5 @@
 """Compare an exported graph, run in onnxruntime, with the model in torch."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -8,17 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from swin_det.data.depth import ValueRange
+from swin_det.data.media.bit_depth import ValueRange
 from swin_det.errors import RunError
-from swin_det.export.onnx_ops import swap_red_and_blue
-from swin_det.inference.detections import Detections
-from swin_det.inference.detector import Detector
-from swin_det.inference.onnx_finder import OnnxFinder
-from swin_det.inference.options import CapWarning
-from swin_det.inference.pixels import PixelReader
-from swin_det.inference.saved_model import SavedModel
-
-from mmdet.structures import DetDataSample
+from swin_det.predictor.base import Options
+from swin_det.predictor.detections import Detections
+from swin_det.predictor.onnx_predictor import OnnxPredictor
+from swin_det.predictor.pixels import PixelReader
+from swin_det.predictor.saved_model import SavedModel
+from swin_det.predictor.torch_predictor import TorchPredictor
 
 CHECKED_SIZES = ((224, 448), (331, 157))  # the sides of the second are primes
 _MAP_TOLERANCE = 1e-3  # of a map's largest value
@@ -41,7 +37,7 @@ def noise_photo(reader: PixelReader, size: tuple[int, int]) -> np.ndarray:
 
 
 def in_range(image: Tensor, value_range: ValueRange | None) -> Tensor:
-    """The deep image that would be scaled to this one."""
+    """Return the 16-bit image that would be scaled to this one."""
     low, high = value_range or (0, 255)
     return low + image * ((high - low) / 255)
 
@@ -72,29 +68,22 @@ def check_backbone(model: Any, contents: bytes, runtime: Any) -> str:
     return f"with batches of 1 and 3, it is within {worst:.1g} of torch"
 
 
-@torch.no_grad()
-def check_detector(
-    model: Any, contents: bytes, runtime: Any, value_range: ValueRange | None = None
-) -> str:
-    """Against mmdet's own prediction, with no score threshold: else both might find nothing."""
+def check_detector(saved: SavedModel, contents: bytes, runtime: Any) -> str:
+    """Compare with mmdet's own prediction, with no threshold: else both might find nothing."""
     options = runtime.SessionOptions()
     zero = runtime.OrtValue.ortvalue_from_numpy(np.zeros(1, np.float32))
     options.add_initializer("min_score", zero)
     session = runtime.InferenceSession(contents, options, providers=["CPUExecutionProvider"])
-    model.roi_head.test_cfg.score_thr = 0.0
+    # The file takes the channels that the model does, and leaves the resizing to its user.
+    reader = PixelReader("unchanged", saved.reader.channels)
+    predictor = TorchPredictor(saved._replace(resizing=(), reader=reader))
     agreed = total = 0
     for size in CHECKED_SIZES:
-        image = (noise_images(1, model.backbone.spec.in_channels, size) * 255).round()
-        sample = DetDataSample(metainfo=dict(img_shape=size, ori_shape=size, scale_factor=(1, 1)))
-        (result,) = model.test_step(
-            dict(inputs=[swap_red_and_blue(image)[0]], data_samples=[sample])
-        )
-        actual, expected = (
-            _run(session, in_range(image, value_range)),
-            result.pred_instances.numpy(),
-        )
-        wanted = [expected.bboxes, expected.scores, expected.labels, expected.get("masks")]
-        matched, count = _agreeing(actual, wanted), max(len(expected), len(actual[0]), 1)
+        photo = noise_photo(reader, size)
+        (expected,) = predictor.predict([photo], Options(0, warns_of_limit=False))
+        image = torch.from_numpy(photo).permute(2, 0, 1)[None].float().contiguous()
+        actual = _run(session, in_range(image, saved.reader.value_range))
+        matched, count = _agreeing(actual, _arrays(expected)), max(len(expected), len(actual[0]), 1)
         if matched < _MIN_AGREEMENT * count:
             raise _mismatch(image, f"{matched} of {count} detections equal torch's")
         agreed, total = agreed + matched, total + count
@@ -110,21 +99,19 @@ def sizes_around(long_side: int, short_side: int) -> list[tuple[int, int]]:
 
 
 def check_end_to_end(saved: SavedModel, contents: bytes, sizes: list[tuple[int, int]]) -> str:
-    """Against `predict`, with no threshold, and with one that drops about half the detections."""
-    cpu, agreed, total, score = torch.device("cpu"), 0, 0, 0.0
-    detectors = [Detector(each, cpu) for each in (OnnxFinder(contents, "the export"), saved)]
+    """Compare with `predict`, with no threshold, and with one that drops about half the objects."""
+    exported, original = OnnxPredictor(contents, "the export"), TorchPredictor(saved)
+    agreed, total, score = 0, 0, 0.0
     for size in sizes:
         image = noise_photo(saved.reader, size)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", CapWarning)
-            expected = detectors[1].predict(image, score=0, tile=0)
-            if total and len(expected) > 1:
-                score = _in_widest_gap(expected.scores)
-                expected = expected[expected.scores >= score]
-            try:
-                actual = detectors[0].predict(image, score=score, tile=0)
-            except Exception as error:
-                raise _mismatch(image, f"it fails: {error}") from error
+        (expected,) = original.predict([image], Options(0, warns_of_limit=False))
+        if total and len(expected) > 1:
+            score = _in_widest_gap(expected.scores)
+            expected = expected[expected.scores >= score]
+        try:
+            (actual,) = exported.predict([image], Options(score, warns_of_limit=False))
+        except Exception as error:  # onnxruntime's errors share no other base
+            raise _mismatch(image, f"it fails: {error}") from error
         matched = _agreeing(_arrays(actual), _arrays(expected))
         if matched < _MIN_AGREEMENT * (count := max(len(expected), len(actual), 1)):
             raise _mismatch(image, f"{matched} of {count} detections equal predict's")
@@ -133,7 +120,7 @@ def check_end_to_end(saved: SavedModel, contents: bytes, sizes: list[tuple[int, 
 
 
 def _in_widest_gap(scores: np.ndarray) -> float:
-    """Among the weaker half of falling scores, where rounding cannot tip any."""
+    """Return a threshold among the weaker half of falling scores that rounding cannot tip."""
     weaker = scores[(len(scores) - 1) // 2 :]
     return float(weaker[np.diff(weaker).argmin() :][:2].mean())
 
@@ -143,13 +130,15 @@ def _arrays(found: Detections) -> list[Any]:
 
 
 def _agreeing(actual: list[Any], expected: list[Any]) -> int:
-    """Each has boxes, scores, labels and perhaps masks."""
+    """Count the detections that agree. Each side has boxes, scores, labels and perhaps masks."""
     is_same = (  # [expected, actual]
         (np.abs(expected[0][:, None] - actual[0]).max(2) <= _BOX_TOLERANCE)
         & (np.abs(expected[1][:, None] - actual[1]) <= _SCORE_TOLERANCE)
         & (expected[2][:, None] == actual[2])
     )
-    for row, column in np.argwhere(is_same) if expected[3] is not None else ():
+    if expected[3] is None:
+        return int(is_same.any(1).sum())
+    for row, column in np.argwhere(is_same):
         ours, theirs = actual[3][column], expected[3][row]
         differing = (ours != theirs).sum() if ours.shape == theirs.shape else np.inf
         is_same[row, column] = differing <= _MASK_TOLERANCE * theirs.sum() + 1

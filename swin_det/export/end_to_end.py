@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from swin_det.errors import InputError
 from swin_det.export.rcnn_graph import RcnnGraph, limits_of
-from swin_det.inference.pixels import PixelReader
-from swin_det.inference.saved_model import SavedModel
+from swin_det.predictor.pixels import PixelReader
+from swin_det.predictor.saved_model import SavedModel
 
 _ONE = 2**11  # a weight of 1 in OpenCV's fixed-point resizing
 _LUMA, _LUMA_ONE = (9798, 19235, 3735), 2**15  # OpenCV's weights of red, green and blue

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from swin_det.data.depth import ValueRange
-from swin_det.engine.preprocessor import swaps_channels
+from swin_det.data.media.bit_depth import ValueRange
+from swin_det.engine.mmengine_internals import swaps_channels
 from swin_det.errors import InputError
 from swin_det.export.onnx_ops import grouped_nms, roi_align, swap_red_and_blue
 from swin_det.ops.pasting import paste_weights

@@ -7,13 +7,13 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from swin_det.compat.torch_onnx_unflatten import UnflattenAsReshape
-from swin_det.data.depth import ValueRange
+from swin_det.compat.torch_fixes import UnflattenAsReshape
+from swin_det.data.media.bit_depth import ValueRange
 from swin_det.export.checks import in_range, noise_images, noise_photo
 from swin_det.export.end_to_end import EndToEndGraph
 from swin_det.export.rcnn_graph import RcnnGraph
-from swin_det.inference.saved_model import SavedModel
 from swin_det.models.trunk import SwinTrunk
+from swin_det.predictor.saved_model import SavedModel
 
 _OPSET = 17  # the first with LayerNormalization
 _TRACED_SIZE = (200, 264)

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from swin_det.config.caps import cap_of
+from swin_det.config.limits import max_detections_of
 from swin_det.config.loading import is_config, load_config
 from swin_det.config.model import build_for_inference
 from swin_det.constants import EXPORT_PARTS
@@ -16,8 +16,8 @@ from swin_det.export import checks, tracing
 from swin_det.export.end_to_end import size_to_fit
 from swin_det.export.rcnn_graph import require_exportable
 from swin_det.files import replacing
-from swin_det.inference.saved_model import SavedModel, load_model
 from swin_det.models.trunk import SwinTrunk
+from swin_det.predictor.saved_model import SavedModel, load_model
 
 
 def export(
@@ -30,7 +30,9 @@ def export(
 ) -> str:
     """`source` is a config or a checkpoint. Return what was written and checked."""
     onnx, runtime = import_extra("onnx", "onnx"), import_extra("onnxruntime", "onnx")
-    target, part = Path(target).expanduser(), part or EXPORT_PARTS[not is_config(source)]
+    target = Path(target).expanduser()
+    if not part:
+        part = "backbone" if is_config(source) else "detector"
     if target.suffix.lower() != ".onnx" or part not in EXPORT_PARTS:
         raise InputError(f"Export a backbone or a detector to a .onnx file, not to {target}.")
     if part == "backbone" and (image_size or max_detections):
@@ -50,7 +52,7 @@ def export(
         check = partial(checks.check_backbone, model, runtime=runtime)
     elif part == "detector":
         traced = tracing.detector_to_onnx(model, value_range)
-        check = partial(checks.check_detector, model, runtime=runtime, value_range=value_range)
+        check = partial(checks.check_detector, saved, runtime=runtime)
     else:
         traced, sizes = tracing.end_to_end_to_onnx(saved), checks.sizes_around(*size_to_fit(saved))
         check = partial(checks.check_end_to_end, saved, sizes=sizes)
@@ -85,7 +87,7 @@ def _metadata(saved: SavedModel, part: str) -> dict[str, Any]:
         facts |= dict(
             category_ids=saved.category_ids,
             nms_iou=saved.settings.test_cfg.rcnn.nms.iou_threshold,
-            max_detections=cap_of(saved.settings),
+            max_detections=max_detections_of(saved.settings),
             raw_channels=saved.reader.channels if saved.reader.is_raw else None,
         )
     return facts
@@ -102,4 +104,4 @@ def _from_config(source: str | Path, part: str, load: Callable[..., SavedModel])
     if not cfg.model.backbone.get("init_cfg"):
         warnings.warn(f"{source} names no pretrained weights; random ones are used.", stacklevel=2)
     model.backbone.init_weights()
-    return SavedModel(model, [], (), [], cfg.model)
+    return SavedModel(model, cfg.model)

@@ -1,30 +1,26 @@
 """A trained detector, for use from Python."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torchvision.ops import batched_nms
 
 from swin_det.constants import DEFAULT_SCORE
-from swin_det.data import seams, tiles
-from swin_det.data.tiles import Instance
 from swin_det.engine.faults import explaining_faults
 from swin_det.engine.process import choose_device
 from swin_det.errors import InputError, some_of
-from swin_det.inference.detections import Detections
-from swin_det.inference.onnx_finder import OnnxFinder, is_onnx, load_onnx
-from swin_det.inference.options import Options
-from swin_det.inference.pixels import ImageLike
-from swin_det.inference.saved_model import SavedModel, load_model
 from swin_det.inference.sources import holds_many, read_each
-from swin_det.inference.torch_finder import TorchFinder
+from swin_det.predictor.base import Options, Predictor, TiledPredictor, batched
+from swin_det.predictor.detections import Detections
+from swin_det.predictor.onnx_predictor import OnnxPredictor, is_onnx, load_onnx
+from swin_det.predictor.pixels import ImageLike
+from swin_det.predictor.saved_model import SavedModel, load_model
+from swin_det.predictor.torch_predictor import TorchPredictor
 
-Item = TypeVar("Item")
 Score = float | Literal["auto"]
 
 _USUAL_NMS_IOU = 0.5
@@ -33,11 +29,15 @@ _USUAL_NMS_IOU = 0.5
 class Detector:
     """`Detector.load("best.pth").predict("photo.jpg")` gives `Detections`."""
 
-    def __init__(self, saved: SavedModel | OnnxFinder, device: torch.device) -> None:
+    def __init__(self, saved: SavedModel | OnnxPredictor, device: torch.device) -> None:
         self.classes: tuple[str, ...] = saved.classes
         self.threshold: float | None = saved.threshold  # what `score="auto"` stands for
         self._reader, self._tile = saved.reader, saved.tile
-        self._finder = saved if isinstance(saved, OnnxFinder) else TorchFinder(saved, device)
+        self._predictor: Predictor
+        if isinstance(saved, OnnxPredictor):
+            self._predictor = saved
+        else:
+            self._predictor = TorchPredictor(saved._replace(model=saved.model.to(device)))
 
     @classmethod
     def load(
@@ -96,19 +96,17 @@ class Detector:
         """`photos` is an image, a folder, a video, or any number of these. Takes images only as it
         needs them. The batch size does not change the results. The rest is as in `predict`."""
         tile, labels = self._tile if tile is None else tile, self._labels(classes)
-        options = Options(self._score(score), tile, batch_size, max_detections, nms_iou)
-        self._finder.check(options)
+        predictor = TiledPredictor(self._predictor, tile) if tile else self._predictor
+        options = Options(self._score(score), max_detections, nms_iou, batch_size)
+        predictor.check(options)
         for batch in batched(read_each(photos, self._reader, bgr), 1 if tile else batch_size):
-            images = [photo.pixels for photo in batch]
             with explaining_faults("Try a smaller --batch-size or --image-size, or --tile."):
-                found = self._find(images, options)
-            for (pixels, path, frame), items in zip(batch, found, strict=True):
-                items = [item for item in items if labels is None or item.label in labels]
-                result = Detections.of(
-                    items, self.classes, pixels.shape[:2], self._finder.has_masks
-                )
-                result = replace(result, path=path, frame=frame, _reader=self._reader)
-                yield self._suppressed(result, nms_iou, agnostic_nms)
+                results = predictor.predict([photo.pixels for photo in batch], options)
+            for photo, found in zip(batch, results, strict=True):
+                if labels is not None:
+                    found = found[np.isin(found.labels, labels)]
+                found = replace(found, path=photo.path, frame=photo.frame, _reader=self._reader)
+                yield self._suppressed(found, nms_iou, agnostic_nms)
 
     def _score(self, score: Score) -> float:
         if score != "auto":
@@ -120,32 +118,25 @@ class Detector:
             )
         return self.threshold
 
-    def _labels(self, classes: str | Iterable[str] | None) -> set[int] | None:
+    def _labels(self, classes: str | Iterable[str] | None) -> list[int] | None:
         if classes is None:
             return None
         names = [classes] if isinstance(classes, str) else list(classes)
         if unknown := [repr(name) for name in names if name not in self.classes]:
             known = some_of(map(repr, self.classes), 100)
             raise InputError(f"The model has no class {some_of(unknown)}. It has {known}.")
-        return {label for label, name in enumerate(self.classes) if name in names}
-
-    def _find(self, images: Sequence[np.ndarray], options: Options) -> list[list[Instance]]:
-        if not options.tile:
-            return self._finder.find(images, options)
-        (image,) = images
-        cover = tiles.cover(image.shape[0], image.shape[1], options.tile)
-        crops = (image[top:bottom, left:right] for left, top, right, bottom in cover)
-        found = (self._finder.find(each, options) for each in batched(crops, options.batch_size))
-        return [seams.join(cover, [items for batch in found for items in batch])]
+        return [label for label, name in enumerate(self.classes) if name in names]
 
     def _suppressed(self, found: Detections, iou: float | None, is_agnostic: bool) -> Detections:
-        """A model's own NMS, if it has one, has already dealt with each class."""
-        own = self._finder.nms_iou
+        """Apply the NMS that is left to do. A model's own has already dealt with each class."""
+        own = self._predictor.nms_iou
         if not is_agnostic and (iou is None or own is not None):
             return found
-        iou = (own or _USUAL_NMS_IOU) if iou is None else iou
-        arrays = (found.boxes, found.scores, found.labels * (not is_agnostic))
-        return found[batched_nms(*map(torch.from_numpy, arrays), iou).sort().values]
+        if iou is None:
+            iou = own or _USUAL_NMS_IOU
+        groups = np.zeros_like(found.labels) if is_agnostic else found.labels
+        kept = batched_nms(*map(torch.from_numpy, (found.boxes, found.scores, groups)), iou)
+        return found[kept.sort().values]
 
 
 def load_saved(
@@ -154,15 +145,9 @@ def load_saved(
     image_size: tuple[int, int] | None,
     config: str | Path | None,
     max_detections: int | None = None,
-) -> tuple[SavedModel | OnnxFinder, torch.device]:
+) -> tuple[SavedModel | OnnxPredictor, torch.device]:
     if is_onnx(source):
         fixed = dict(image_size=image_size, config=config, max_detections=max_detections)
         return load_onnx(source, device, **fixed), torch.device("cpu")
     chosen = choose_device(device)  # before a download
     return load_model(source, config, image_size, max_detections), chosen
-
-
-def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
-    remaining = iter(items)
-    while batch := list(islice(remaining, size)):
-        yield batch

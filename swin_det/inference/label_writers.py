@@ -10,21 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import yaml
 
-from swin_det.data.masks import outline_of
-from swin_det.data.outlines import joined
+from swin_det.data.geometry.masks import outline_of
+from swin_det.data.geometry.objects import Annotation
+from swin_det.data.geometry.outlines import joined
 from swin_det.data.values import Id, Record
 from swin_det.errors import printable
 
 _FORMULA = re.compile(r"\s*[=+\-@]")
 _NUMBER_OR_DATE = re.compile(r"(?![1-9]\d{0,10}$|0$)(?=.*\d)[\d\s.,:/%eE+-]+|(?i:true|false)")
-
-
-class Found(NamedTuple):
-    label: int
-    score: float
-    box: list[float]  # x, y, width, height
-    polygons: list[np.ndarray] | None  # each [corners, 2]; None if the model has no masks
-    area: int | None  # of the mask
 
 
 class Labelled(NamedTuple):
@@ -33,7 +26,7 @@ class Labelled(NamedTuple):
     frame: int | None
     width: int
     height: int
-    objects: list[Found]
+    objects: list[Annotation]  # each `category_id` is an index into the classes
 
 
 class Writer:
@@ -69,10 +62,14 @@ class CocoWriter(Writer):
         key, size = len(self._images) + 1, dict(width=image.width, height=image.height)
         self._images.append(dict(id=key, file_name=image.name, **size))
         for item in image.objects:
-            ids = dict(id=len(self._records) + 1, image_id=key, category_id=self._ids[item.label])
-            polygons = [each.ravel().tolist() for each in _rounded(item.polygons or [])]
-            area = item.area or round(item.box[2] * item.box[3], 2)
-            shape = dict(bbox=item.box, segmentation=polygons, area=area, iscrowd=0)
+            ids = dict(
+                id=len(self._records) + 1,
+                image_id=key,
+                category_id=self._ids[int(item.category_id)],
+            )
+            polygons = [each.ravel().tolist() for each in _rounded(_polygons(item))]
+            area = item.area or round(item.bbox[2] * item.bbox[3], 2)
+            shape = dict(bbox=item.bbox, segmentation=polygons, area=area, iscrowd=0)
             self._records.append(ids | shape | dict(score=item.score))
 
     def finish(self) -> None:
@@ -89,12 +86,12 @@ class YoloWriter(Writer):
     def add(self, image: Labelled) -> None:
         lines = []
         for item in image.objects:
-            x, y, width, height = item.box
+            x, y, width, height = item.bbox
             points = np.array([[x + width / 2, y + height / 2], [width, height]])
-            if item.polygons is not None:  # Ultralytics misreads a file that mixes in boxes
-                points = joined(item.polygons or [np.reshape(outline_of(item.box), (4, 2))])
-            shares = (points / (image.width, image.height)).clip(0, 1).ravel()
-            lines.append(f"{item.label} {' '.join(f'{share:.6f}' for share in shares)}\n")
+            if item.segmentation is not None:  # Ultralytics misreads a file that mixes in boxes
+                points = joined(_polygons(item) or [np.reshape(outline_of(item.bbox), (4, 2))])
+            normalised = (points / (image.width, image.height)).clip(0, 1).ravel()
+            lines.append(f"{item.category_id} {' '.join(f'{n:.6f}' for n in normalised)}\n")
         self._write(f"labels/{Path(image.name).stem}.txt", "".join(lines))
 
     def finish(self) -> None:
@@ -108,12 +105,12 @@ class LabelmeWriter(Writer):
     def add(self, image: Labelled) -> None:
         shapes = []
         for number, item in enumerate(image.objects, start=1):
-            parts = item.polygons or [np.reshape(item.box, (2, 2)).cumsum(0)]
+            parts = _polygons(item) or [np.reshape(item.bbox, (2, 2)).cumsum(0)]
             shape = dict(
-                label=self._classes[item.label],
+                label=self._classes[int(item.category_id)],
                 score=item.score,
                 group_id=number if len(parts) > 1 else None,
-                shape_type="polygon" if item.polygons else "rectangle",
+                shape_type="polygon" if item.segmentation else "rectangle",
                 flags={},
             )
             shapes += [shape | dict(points=part.tolist()) for part in _rounded(parts)]
@@ -131,9 +128,10 @@ class TableWriter(Writer):
     def add(self, image: Labelled) -> None:
         start = [_as_text(image.source), image.frame, image.width, image.height]
         for item in image.objects:
-            corners = np.reshape(item.box, (2, 2)).cumsum(0).round(2).ravel().tolist()
-            name = _as_text(self._classes[item.label])
-            self._records.append([*start, name, item.score, *corners, item.area])
+            corners = np.reshape(item.bbox, (2, 2)).cumsum(0).round(2).ravel().tolist()
+            name = _as_text(self._classes[int(item.category_id)])
+            area = None if item.segmentation is None else item.area
+            self._records.append([*start, name, item.score, *corners, area])
         if not image.objects:
             self._records.append([*start, *[None] * 7])
 
@@ -145,6 +143,11 @@ class TableWriter(Writer):
 WRITERS = dict(coco=CocoWriter, yolo=YoloWriter, labelme=LabelmeWriter, csv=TableWriter)
 
 
+def _polygons(item: Annotation) -> list[np.ndarray]:
+    """Return [corners, 2] for each part of its mask."""
+    return [np.reshape(part, (-1, 2)) for part in item.segmentation or ()]
+
+
 def _rounded(polygons: list[np.ndarray]) -> list[np.ndarray]:
     return [each.round(2) for each in polygons]
 
@@ -152,4 +155,4 @@ def _rounded(polygons: list[np.ndarray]) -> list[np.ndarray]:
 def _as_text(text: str) -> str:
     """An apostrophe keeps a spreadsheet from running "=A1", or reading "007" as a number."""
     is_at_risk = _FORMULA.match(text) or _NUMBER_OR_DATE.fullmatch(text)
-    return "'" * bool(is_at_risk) + printable(text)
+    return f"'{printable(text)}" if is_at_risk else printable(text)

@@ -17,23 +17,24 @@ from PIL import Image
 from tqdm import tqdm
 
 from swin_det.constants import DEFAULT_SCORE
-from swin_det.data.annotations import Annotations, read_annotations
-from swin_det.data.depth import RangeWarning
-from swin_det.data.image_paths import NameIndex
-from swin_det.data.images import ImageError
-from swin_det.data.media import Media, find_media
+from swin_det.data.geometry import tiles
+from swin_det.data.labels.annotations import Annotations, read_annotations
+from swin_det.data.media.bit_depth import RangeWarning
+from swin_det.data.media.files import Media, find_media
+from swin_det.data.media.images import ImageError
+from swin_det.data.media.paths import NameIndex
+from swin_det.data.media.video import Frame, read_frames, writing_video
 from swin_det.data.values import Id
-from swin_det.data.video import Frame, read_frames, writing_video
 from swin_det.engine.console import progress_bar
 from swin_det.engine.signals import interrupting_on_sigterm
 from swin_det.errors import InputError, RunError, printable, some_of
 from swin_det.files import exclusive_use, writing_to
-from swin_det.inference.detections import Detections
-from swin_det.inference.detector import Detector, Score, batched, load_saved
-from swin_det.inference.options import CapWarning, Options
-from swin_det.inference.pixels import PixelReader
+from swin_det.inference.detector import Detector, Score, load_saved
 from swin_det.inference.results import ResultsFile, writing_results
 from swin_det.inference.saving import LabelSets, check_formats, saving_labels
+from swin_det.predictor.base import LimitWarning, Options, batched
+from swin_det.predictor.detections import Detections
+from swin_det.predictor.pixels import PixelReader
 
 _JPEG_QUALITY, _MAX_JPEG_SIDE = 90, 65500
 
@@ -64,7 +65,10 @@ def predict(
 ) -> Summary:
     """The arguments are the command's flags. `selection` goes to `Detector.predict_each`."""
     out = Path(out).expanduser()
-    Options(0 if score == "auto" else score, tile, nms_iou=selection.get("nms_iou"))  # fails early
+    # A bad number is named before the model is loaded.
+    Options(None if score == "auto" else score, nms_iou=selection.get("nms_iou"))
+    if tile:
+        tiles.check_side(tile)
     check_formats(save, media := find_media(inputs, out))
     labels = read_annotations(Path(ids).expanduser()) if ids else None
     image_ids = _image_ids(media, labels) if labels else {}
@@ -101,7 +105,7 @@ def predict(
 
 
 def _image_ids(media: Sequence[Media], labels: Annotations) -> dict[str, Id]:
-    id_of_name = {i["file_name"]: i["id"] for i in labels.images if i["file_name"]}
+    id_of_name = {image.file_name: image.id for image in labels.images if image.file_name}
     index = NameIndex()
     for name in id_of_name:
         index.add(name)
@@ -195,9 +199,9 @@ class _Job:
 
     @contextmanager
     def _telling_warnings(self) -> Iterator[None]:
-        """Each once."""
+        """Print the warnings that arise within, each only the first time."""
         with warnings.catch_warnings(record=True) as caught:
-            for category in (CapWarning, RangeWarning):
+            for category in (LimitWarning, RangeWarning):
                 warnings.simplefilter("always", category)
             yield
         for message in {str(warning.message) for warning in caught} - self._told:

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 from swin_det.data.values import Id
 from swin_det.errors import tell
 from swin_det.files import replacing, set_aside
-from swin_det.inference.detections import Detections
+from swin_det.predictor.detections import Detections
 
 RESULTS = "results.json"
 
@@ -30,7 +30,8 @@ class ResultsFile:
             )
             if found.patches is not None:
                 record["segmentation"] = found.patches[index].to_rle(*found.size)
-            lines.append("," * bool(self.objects or lines) + f"\n{json.dumps(record)}")
+            separator = ",\n" if self.objects or lines else "\n"
+            lines.append(separator + json.dumps(record))
         self._file.write("".join(lines).encode())  # at once, so that no image is kept in part
         self.images, self.objects = self.images + 1, self.objects + len(lines)
 

@@ -10,16 +10,17 @@ from tempfile import TemporaryDirectory
 import numpy as np
 from PIL import Image
 
-from swin_det.data.formats.folders import stem_of
-from swin_det.data.images import read_header
-from swin_det.data.media import Media
-from swin_det.data.outlines import polygons_of
+from swin_det.data.geometry.objects import Annotation
+from swin_det.data.geometry.outlines import polygons_of
+from swin_det.data.labels.formats.folders import stem_of
+from swin_det.data.media.files import Media
+from swin_det.data.media.images import read_header
 from swin_det.data.values import Id
 from swin_det.errors import InputError
 from swin_det.files import set_aside, writing_to
-from swin_det.inference.detections import Detections
-from swin_det.inference.label_writers import WRITERS, Found, Labelled, Writer
-from swin_det.inference.pixels import for_drawing
+from swin_det.inference.label_writers import WRITERS, Labelled, Writer
+from swin_det.predictor.detections import Detections, rows_of
+from swin_det.predictor.pixels import for_drawing
 
 _READ_BY_ALL = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff")
 _MAX_NAME_BYTES = 200
@@ -56,7 +57,7 @@ class LabelSets:
         """Tools differ on EXIF and on rarer formats, so such images are saved upright and anew."""
         suffix, header = item.path.suffix, None if item.is_video else read_header(item.path, True)
         is_plain = header is not None and not header.is_rotated and suffix.lower() in _READ_BY_ALL
-        is_copied = is_plain or (header is not None and header.is_deep)
+        is_copied = is_plain or (header is not None and header.has_high_bit_depth)
         suffix = suffix.lower() if is_copied else ".jpg"
         name = self._free_stem(item, frame) + suffix
         for folder in self._folders:
@@ -78,14 +79,19 @@ class LabelSets:
         return stem
 
 
-def _objects(found: Detections, with_polygons: bool) -> list[Found]:
+def _objects(found: Detections, with_polygons: bool) -> list[Annotation]:
+    """Return them as labels, with the model's label for a category, and 0 for the image."""
     objects = []
-    for index, (left, top, right, bottom) in enumerate(found.boxes.tolist()):
-        box = [round(side, 2) for side in (left, top, right - left, bottom - top)]
-        patch = found.patches[index] if found.patches else None
-        polygons = polygons_of(patch) if patch and with_polygons else None
-        label, score = int(found.labels[index]), round(float(found.scores[index]), 5)
-        objects.append(Found(label, score, box, polygons, patch and int(patch.pixels.sum())))
+    for (left, top, right, bottom), score, label, mask in rows_of(found):
+        sides = (left, top, float(right) - float(left), float(bottom) - float(top))
+        item = Annotation(
+            0, label, [round(float(side), 2) for side in sides], score=round(score, 5)
+        )
+        if mask is not None:
+            polygons = polygons_of(mask) if with_polygons else []
+            item.segmentation = [polygon.ravel().tolist() for polygon in polygons]
+            item.area = int(mask.pixels.sum())
+        objects.append(item)
     return objects
 
 
@@ -102,8 +108,9 @@ def saving_labels(
         try:
             yield sets
         finally:
-            for writer in writers if sets.images else ():
-                with writing_to(target := out / writer.NAME):
-                    writer.finish()
-                    set_aside(target)
-                    writer.path.rename(target)
+            if sets.images:
+                for writer in writers:
+                    with writing_to(target := out / writer.NAME):
+                        writer.finish()
+                        set_aside(target)
+                        writer.path.rename(target)

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from swin_det.data.media import find_media, is_video
-from swin_det.data.video import read_frames
+from swin_det.data.media.files import find_media, is_video
+from swin_det.data.media.video import read_frames
 from swin_det.errors import InputError
-from swin_det.inference.pixels import ImageLike, PixelReader, is_one_image
+from swin_det.predictor.pixels import ImageLike, PixelReader, is_one_image
 
 
 class Photo(NamedTuple):

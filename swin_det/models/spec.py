@@ -45,6 +45,7 @@ class SwinSpec:
     attention: str = "auto"
     shift_windows: bool = True
     relative_bias: bool = True
+    prune_unused_stages: bool = False
     version: int = 1
     pretrained_window_sizes: tuple[Pair, ...] = ()  # V2's, one for each stage
     make_norm: Callable[[int], nn.LayerNorm] = nn.LayerNorm
@@ -53,6 +54,10 @@ class SwinSpec:
     @property
     def widths(self) -> list[int]:
         return [self.embed_dims * 2**stage for stage in range(len(self.depths))]
+
+    @property
+    def built_stages(self) -> int:
+        return max(self.out_indices) + 1 if self.prune_unused_stages else len(self.depths)
 
     def __post_init__(self) -> None:
         self._check_numbers()
@@ -83,7 +88,8 @@ class SwinSpec:
         for name in ("drop_rate", "attn_drop_rate", "drop_path_rate"):
             rate = getattr(self, name)
             self._require(name, _is_number(rate) and 0 <= rate < 1, "must be from 0 to under 1")
-        for name in ("qkv_bias", "patch_norm", "with_cp", "shift_windows", "relative_bias"):
+        switches = ("qkv_bias", "patch_norm", "with_cp", "shift_windows", "relative_bias")
+        for name in (*switches, "prune_unused_stages"):
             self._require(name, getattr(self, name) in (True, False), "must be True or False")
         holds = _is_number(self.mlp_ratio) and self.mlp_ratio * self.embed_dims >= 1
         self._require("mlp_ratio", holds, "must be a positive number")

@@ -36,7 +36,7 @@ class SwinStage(nn.Module):
             block(spec, width, heads, shifted=position % 2 == 1, drop_path_rate=rate)
             for position, rate in enumerate(drop_path_rates)
         )
-        if index + 1 < len(spec.depths):
+        if index + 1 < spec.built_stages:
             self.downsample = PatchMerging(spec, width, spec.strides[index + 1])
 
     def forward(self, maps: Tensor) -> Tensor:
@@ -65,7 +65,7 @@ class SwinTrunk(nn.Module):
         rates = (spec.drop_path_rate * block / max(blocks - 1, 1) for block in range(blocks))
         self.stages = nn.ModuleList(
             SwinStage(spec, index, [next(rates) for _ in range(depth)])
-            for index, depth in enumerate(spec.depths)
+            for index, depth in enumerate(spec.depths[: spec.built_stages])
         )
         for index in sorted(spec.out_indices):
             self.add_module(f"norm{index}", spec.make_norm(spec.widths[index]))
@@ -121,7 +121,7 @@ class SwinTrunk(nn.Module):
         return self
 
     def idle_modules(self) -> Iterator[nn.Module]:
-        """Those after the last output, unless frozen anyway. They stay so that weights load."""
+        """Yield the modules after the last output, unless they are pruned, or frozen anyway."""
         last = max(self.spec.out_indices)
         for index in range(max(last, self.spec.frozen_stages), len(self.stages)):
             if index > last:
@@ -132,7 +132,7 @@ class SwinTrunk(nn.Module):
     def _frozen_modules(self) -> Iterator[nn.Module]:
         if self.spec.frozen_stages >= 0:
             yield from (self.patch_embed, self.drop_after_pos)
-        for index in range(self.spec.frozen_stages):
+        for index in range(min(self.spec.frozen_stages, len(self.stages))):
             yield self.stages[index]
             if hasattr(self, f"norm{index}"):
                 yield getattr(self, f"norm{index}")

@@ -17,7 +17,12 @@ from swin_det.models.spec import ARCHS, SwinSpec
 from swin_det.models.trunk import SwinTrunk
 from swin_det.weights import layouts
 from swin_det.weights.checkpoint import read_checkpoint
-from swin_det.weights.fitting import OUTPUT_NORM, fit_pretrained, require_same_version
+from swin_det.weights.fitting import (
+    OUTPUT_NORM,
+    is_past_stage,
+    pretrained_weights_for,
+    require_same_version,
+)
 from swin_det.weights.layouts import CLASSIFIER_LAYERS, SwinWeights, find_swin, swin_prefixes
 from swin_det.weights.resizing import resize_to_fit
 
@@ -70,6 +75,7 @@ class SwinBackbone(SwinTrunk, BaseModule):
         position_embedding: str | None = None,
         shift_windows: bool = True,
         relative_bias: bool = True,
+        prune_unused_stages: bool = False,
         in_chans: int | None = None,
         embed_dim: int | None = None,
         ape: bool | None = None,
@@ -108,6 +114,7 @@ class SwinBackbone(SwinTrunk, BaseModule):
             attention=attention,
             shift_windows=shift_windows,
             relative_bias=relative_bias,
+            prune_unused_stages=prune_unused_stages,
             make_norm=partial(_build_norm, norm_cfg or dict(type="LN")),
             make_activation=partial(_build_activation, act_cfg or dict(type="GELU")),
         )
@@ -143,7 +150,7 @@ class SwinBackbone(SwinTrunk, BaseModule):
     def start_from(self, found: SwinWeights, source: object) -> None:
         """Load pretrained weights, which may lack or add the layers that differ between uses."""
         window = self.spec.window_size
-        weights, report = fit_pretrained(found.swin, self.state_dict(), window, source)
+        weights, report = pretrained_weights_for(found.swin, self.state_dict(), window, source)
         self.load_state_dict(weights, strict=False)
         loaded = f"Loaded {len(weights)} tensors from {source} ({found.layout} layout)"
         print_log(f"{loaded}{report}.", "current")
@@ -155,6 +162,8 @@ class SwinBackbone(SwinTrunk, BaseModule):
         found = find_swin(given, "The state dict") if has_stem else layouts.split_at(given, "")
         require_same_version(own, found.swin, "The state dict")
         weights, resized = resize_to_fit(found.swin, own, self.spec.window_size)
+        if self.spec.prune_unused_stages:
+            weights = {k: v for k, v in weights.items() if not is_past_stage(k, len(self.stages))}
         notes = [f"resized {', '.join(resized)}"] if resized else []
         if "norm.weight" in weights and "norm.weight" not in own:  # a classifier's
             weights = {k: v for k, v in weights.items() if not k.startswith(CLASSIFIER_LAYERS)}

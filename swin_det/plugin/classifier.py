@@ -19,6 +19,8 @@ class SwinClassifier(SwinBackbone):
     def __init__(self, num_classes: int = 1000, **options: Any) -> None:
         if not isinstance(num_classes, int) or num_classes < 1:
             raise InputError(f"num_classes={num_classes!r}: must be a positive integer.")
+        if options.get("prune_unused_stages"):
+            raise InputError("prune_unused_stages=True: a classifier uses every stage.")
         super().__init__(out_indices=(0,), **options)
         del self.norm0
         self.norm = self.spec.make_norm(self.spec.widths[-1])

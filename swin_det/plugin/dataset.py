@@ -11,11 +11,12 @@ import numpy as np
 import torch
 from mmengine.logging import print_log
 
-from swin_det.data.annotations import Annotations, read_annotations
-from swin_det.data.depth import ValueRange
-from swin_det.data.holdout import Part, divide
-from swin_det.data.images import read_image
-from swin_det.data.masks import outline_of
+from swin_det.data.geometry.masks import outline_of
+from swin_det.data.geometry.objects import Annotation
+from swin_det.data.labels.annotations import Annotations, read_annotations
+from swin_det.data.labels.holdout import Part, divide
+from swin_det.data.media.bit_depth import ValueRange
+from swin_det.data.media.images import ImageRecord, read_image
 from swin_det.data.values import Id
 from swin_det.errors import InputError, printable, some_of
 from swin_det.plugin.cropping import as_crops, choose_crop
@@ -54,8 +55,7 @@ class LoadPhoto(LoadImageFromFile):
     def transform(self, results: dict[str, Any]) -> dict[str, Any] | None:
         if not self.uses_our_reader:
             return super().transform(results)
-        path, value_range = Path(results["img_path"]), results.get("value_range")
-        reading = (path, results.get("as_stored", False), value_range and tuple(value_range))
+        reading = _how_to_read(results)
         if "crop" in results:
             left, top, right, bottom = results["crop"]
             pixels = self._decoded(*reading)[top:bottom, left:right]
@@ -69,13 +69,19 @@ class LoadPhoto(LoadImageFromFile):
         return results
 
 
+def _how_to_read(info: dict[str, Any]) -> tuple[Path, bool, Any]:
+    """Return the arguments of `read_image` for a sample."""
+    value_range = info.get("value_range")
+    return Path(info["img_path"]), info.get("as_stored", False), value_range and tuple(value_range)
+
+
 @DATASETS.register_module()
 class NamedCocoDataset(CocoDataset):
     """Labels follow the names in `metainfo["classes"]`; mmdet's follow the order of the file.
     `part` takes the "train" or the "val" images of a file that serves for both, divided as
     `covers_classes` says. `annotations` is that part, where the caller has read it already.
     `value_range` scales images of over 8 bits. With `tile`, training takes crops of that side, and
-    testing gives whole images, which `engine/tiling.py` cuts up."""
+    testing gives whole images as RGB bytes, which the predictor cuts up."""
 
     def __init__(
         self,
@@ -111,10 +117,10 @@ class NamedCocoDataset(CocoDataset):
 
         unknown = set()
         for instance in annotations.instances:
-            if instance["category_id"] in self.cat2label:
-                self.cat_img_map[instance["category_id"]].append(instance["image_id"])
+            if instance.category_id in self.cat2label:
+                self.cat_img_map[instance.category_id].append(instance.image_id)
             else:
-                unknown.add(annotations.categories[instance["category_id"]])
+                unknown.add(annotations.categories[instance.category_id])
         if unknown:
             names = some_of(map(repr, sorted(unknown)))
             if not any(self.cat_img_map.values()):
@@ -125,13 +131,15 @@ class NamedCocoDataset(CocoDataset):
             self._warn(f"its labels of {names} are left out, as the model has no such class.")
 
         labels = annotations.by_image()
-        return [self._describe(image, labels[image["id"]]) for image in annotations.images]
+        return [self._describe(image, labels[image.id]) for image in annotations.images]
 
-    def _describe(self, image: dict[str, Any], labels: list[dict[str, Any]]) -> dict[str, Any]:
-        raw = dict(raw_img_info=image | {"img_id": image["id"]}, raw_ann_info=labels)
-        info = self.parse_data_info(raw)
-        info["img_path"] = image.get("path", info["img_path"])
-        reading = dict(as_stored=image.get("as_stored"), value_range=self._value_range)
+    def _describe(self, image: ImageRecord, labels: list[Annotation]) -> dict[str, Any]:
+        raw_image = dict(id=image.id, img_id=image.id, file_name=image.file_name)
+        raw_image |= dict(width=image.width, height=image.height)
+        raw_labels = [item.to_coco() for item in labels]
+        info = self.parse_data_info(dict(raw_img_info=raw_image, raw_ann_info=raw_labels))
+        info["img_path"] = image.path or info["img_path"]
+        reading = dict(as_stored=image.as_stored, value_range=self._value_range)
         return info | {key: value for key, value in reading.items() if value}
 
     def filter_data(self) -> list[dict[str, Any]]:
@@ -174,11 +182,9 @@ class NamedCocoDataset(CocoDataset):
         return packed
 
     def _whole_image(self, info: dict[str, Any]) -> dict[str, Any]:
-        loaded = self.pipeline.transforms[0](info)
-        meta = {key: loaded[key] for key in ("img_id", "img_path", "ori_shape")}
-        return dict(
-            inputs=torch.from_numpy(loaded["img"]), data_samples=DetDataSample(metainfo=meta)
-        )
+        pixels = read_image(*_how_to_read(info))  # [H, W, 3]
+        meta = dict(img_id=info["img_id"], img_path=info["img_path"], ori_shape=pixels.shape[:2])
+        return dict(inputs=pixels, data_samples=DetDataSample(metainfo=meta))
 
     def _spare_memory(self, info: dict[str, Any]) -> None:
         steps = self.pipeline.transforms

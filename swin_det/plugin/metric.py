@@ -11,7 +11,8 @@ from mmengine.evaluator import Evaluator
 from mmengine.logging import print_log
 
 from swin_det.constants import COCO_MAX_DETECTIONS, SCORERS
-from swin_det.data.annotations import Annotations, read_annotations
+from swin_det.data.geometry.objects import Annotation
+from swin_det.data.labels.annotations import Annotations, read_annotations
 from swin_det.data.values import Record
 from swin_det.evaluation import coco
 from swin_det.evaluation.coco import BY_CLASS, FIGURES, KINDS, Evaluation, Metrics
@@ -63,7 +64,7 @@ class NamedCocoMetric(CocoMetric):
         # "gpu" gathers through the process group; "cpu" needs a folder that all machines share.
         super().__init__(**{"collect_device": "gpu"} | options)
         coco.load_scorer(scorer)
-        self._scorer, self._cap, self._shares_loader = scorer, max_detections, shares_loader
+        self._scorer, self._limit, self._shares_loader = scorer, max_detections, shares_loader
         image_folder = Path(photos) if photos else None
         self._annotations = annotations or read_annotations(Path(ann_file), image_folder)
         self._coco_api = COCO()  # or mmdet would look for the truth in each sample
@@ -82,7 +83,7 @@ class NamedCocoMetric(CocoMetric):
 
     def compute_metrics(self, results: list[Any]) -> Metrics:
         if self._shares_loader:  # ids alone would not do, as every file counts from 1
-            own = {(image["id"], image.get("path")) for image in self._annotations.images}
+            own = {(image.id, image.path or None) for image in self._annotations.images}
             keyed = {(pair[1]["img_id"], pair[1]["img_path"]): pair for pair in results}
             results = [pair for key, pair in keyed.items() if key in own]
         classes = self.dataset_meta["classes"]
@@ -96,10 +97,10 @@ class NamedCocoMetric(CocoMetric):
             return self._score_as_mmdet(truth, results)
 
         self.evaluation = coco.score_detections(
-            truth, detections, classes, self.metrics, self._scorer, self._cap
+            truth, detections, classes, self.metrics, self._scorer, self._limit
         )
-        if self.evaluation.cap_warning:
-            print_log(self.evaluation.cap_warning, "current", logging.WARNING)
+        if self.evaluation.limit_warning:
+            print_log(self.evaluation.limit_warning, "current", logging.WARNING)
         scores = {k: v and round(v, _DECIMALS) for k, v in self.evaluation.metrics.items()}
         by_class = {f"{c}_precision": scores[f"{self.metrics[-1]}_{BY_CLASS}{c}"] for c in classes}
         if self.metric_items:
@@ -107,36 +108,36 @@ class NamedCocoMetric(CocoMetric):
             scores = {key: scores[key] for key in keys}
         return scores | by_class if self.classwise else scores
 
-    def _detections(self, found: Record) -> list[Record]:
+    def _detections(self, found: Record) -> list[Annotation]:
         category_ids = self._annotations.category_ids(self.dataset_meta["classes"])
-        detections = []
-        for index, label in enumerate(found["labels"]):
-            item = dict(
+        return [
+            Annotation(
                 image_id=found["img_id"],
                 category_id=category_ids[label],
                 bbox=self.xyxy2xywh(found["bboxes"][index]),
-                score=float(found["scores"][index]),
                 segmentation=found["masks"][index] if "masks" in found else None,
+                score=float(found["scores"][index]),
+                mask_score=float(found["mask_scores"][index]) if "mask_scores" in found else None,
             )
-            if "mask_scores" in found:
-                item["mask_score"] = float(found["mask_scores"][index])
-            detections.append(item)
-        return detections
+            for index, label in enumerate(found["labels"])
+        ]
 
-    def _write(self, detections: list[Record], has_masks: bool) -> None:
-        """mmdet's two files. A class that the truth lacks has no id there, so it is named."""
+    def _write(self, detections: list[Annotation], has_masks: bool) -> None:
+        """Write mmdet's two files. A class that the truth lacks has no id there, so it is named."""
         classes = self.dataset_meta["classes"]
         name_of = dict(zip(self._annotations.category_ids(classes), classes, strict=True))
-        boxes, masks = [], []
+        files: dict[str, list[Record]] = dict(bbox=[], segm=[]) if has_masks else dict(bbox=[])
         for item in detections:
-            box = {key: item[key] for key in ("image_id", "bbox", "score", "category_id")}
-            if item["category_id"] not in self._annotations.categories:
-                box["category_name"] = name_of[item["category_id"]]
-            boxes.append(box)
-            score = item.get("mask_score", item["score"])
-            masks.append(box | dict(segmentation=item["segmentation"], score=score))
+            box: Record = dict(image_id=item.image_id, bbox=item.bbox, score=item.score)
+            box["category_id"] = item.category_id
+            if item.category_id not in self._annotations.categories:
+                box["category_name"] = name_of[item.category_id]
+            files["bbox"].append(box)
+            if has_masks:
+                score = item.score if item.mask_score is None else item.mask_score
+                files["segm"].append(box | dict(segmentation=item.segmentation, score=score))
         Path(f"{self.outfile_prefix}.json").parent.mkdir(parents=True, exist_ok=True)
-        for kind, records in [("bbox", boxes), *[("segm", masks)] * has_masks]:
+        for kind, records in files.items():
             text = json.dumps(records, default=bytes.decode)
             Path(f"{self.outfile_prefix}.{kind}.json").write_text(text)
 

@@ -10,13 +10,13 @@ import cv2
 import numpy as np
 from pycocotools import mask as rle
 
-from swin_det.data.masks import to_rle
+from swin_det.data.geometry.masks import to_rle
 
 _MAX_MASK_BYTES = 2**27  # below this, a sample is left exactly as mmdet makes it
 
 
 def has_large_masks(info: dict[str, Any]) -> bool:
-    return len(info["instances"]) * (info["height"] or 0) * (info["width"] or 0) > _MAX_MASK_BYTES
+    return len(info["instances"]) * info["height"] * info["width"] > _MAX_MASK_BYTES
 
 
 def largest_size(pipeline: Any) -> tuple[float, float] | None:

@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator
 
 from swin_det.evaluation.coco import KINDS, Evaluation
 from swin_det.evaluation.matches import Mistakes
-from swin_det.reporting.fonts import drawable
+from swin_det.reporting.overlay import drawable
 
 Curves = Mapping[str, Sequence[Sequence[float]]]  # a name to its (step, value) points
 
@@ -35,7 +35,7 @@ def _curves(curves: Curves, title: str, **style: Any) -> Axes:
     axes = Figure((6, 3.8), layout="constrained").subplots()
     for name, points in curves.items():
         look = dict(color="black", linewidth=2) if name == "loss" else dict(linewidth=1.2)
-        options = {"marker": "." * (len(points) < 3)} | look | style
+        options = {"marker": "." if len(points) < 3 else ""} | look | style
         axes.plot(*np.transpose(points), label=name, **options)
     axes.set(title=title, xlabel="step")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -93,10 +93,10 @@ def confusion_chart(confusion: np.ndarray, classes: Sequence[str], labels: Seque
     inches = max(0.42 * len(shown), 2.2) + 0.08 * max(10, *(len(text) for text, _ in names)) + 0.5
     figure = Figure((inches, inches), layout="constrained")
     axes = figure.subplots()
-    shares = np.sqrt(counts / max(counts.max(), 1))  # the root keeps rare classes visible
-    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    levels = np.sqrt(counts / max(counts.max(), 1))  # the root keeps rare classes visible
+    axes.imshow(levels, cmap="Blues", vmin=0, vmax=1)
     for row, column in np.argwhere(counts):
-        colour = "white" if shares[row, column] > 0.6 else "black"
+        colour = "white" if levels[row, column] > 0.6 else "black"
         axes.text(column, row, counts[row, column], ha="center", va="center", color=colour, size=9)
     for axis, last in ((axes.xaxis, "(missed)"), (axes.yaxis, "(no label)")):
         axis.set_ticks(range(len(shown)), [*(text for text, _ in names), last])

@@ -7,22 +7,25 @@ from math import ceil
 from typing import NamedTuple
 
 import numpy as np
+from matplotlib import font_manager
 from PIL import Image, ImageDraw, ImageFont
 
-from swin_det.data.annotations import Annotations
-from swin_det.data.images import read_for_display
-from swin_det.data.patches import Patch
-from swin_det.data.values import Record
-from swin_det.reporting.fonts import drawable
+from swin_det.data.geometry.cropped_mask import CroppedMask
+from swin_det.data.geometry.objects import Annotation
+from swin_det.data.labels.annotations import Annotations
+from swin_det.data.media.bit_depth import ValueRange
+from swin_det.data.media.images import ImageRecord, read_for_display
+from swin_det.errors import printable
 
 Colour = tuple[int, ...]
 
 _MASK_OPACITY = 110  # of 255
 _GOLDEN_RATIO = 0.618  # spreads any number of hues evenly
-_HUE_PLAY, _SHADES = 0.16, 5  # among the objects of one class
+_HUE_JITTER, _SHADES = 0.16, 5  # among the objects of one class
 _MISTAKE: Colour = (235, 20, 20)
 _RIGHT_HUES = (0.22, 0.58)  # green to blue, well clear of a mistake's red
 _GAP = 4  # pixels between pictures
+_MAX_NAME_LENGTH = 28
 _font = cache(ImageFont.truetype)
 
 
@@ -31,8 +34,18 @@ class Shape(NamedTuple):
     label: int
     name: str
     note: str = ""  # a score, or "crowd"
-    patch: Patch | None = None
+    mask: CroppedMask | None = None
     mistake: str = ""  # such as "missed"
+
+
+@cache
+def drawable(name: str, label: int) -> tuple[str, str]:
+    """The text, and the file of matplotlib's default font. Where that font lacks the name's script,
+    the text is "#" and the class's number, from 1, in place of empty boxes."""
+    text, file = printable(name), font_manager.findfont(font_manager.FontProperties())
+    text = text if len(text) <= _MAX_NAME_LENGTH else f"{text[: _MAX_NAME_LENGTH - 3]}..."
+    has_glyphs = all(map(font_manager.get_font(file).get_char_index, map(ord, text)))
+    return text if has_glyphs else f"#{label + 1}", str(file)
 
 
 def _colour(shape: Shape, index: int, reserves_red: bool) -> Colour:
@@ -42,7 +55,7 @@ def _colour(shape: Shape, index: int, reserves_red: bool) -> Colour:
     shade = (index * 2 + 2) % _SHADES / (_SHADES - 1) - 0.5
     hue = (0.3 + shape.label * _GOLDEN_RATIO) % 1
     hue = float(np.interp(hue, (0, 1), _RIGHT_HUES)) if reserves_red else hue
-    parts = hsv_to_rgb((hue + _HUE_PLAY * shade) % 1, 0.75 - 0.2 * (index % 2), 1)
+    parts = hsv_to_rgb((hue + _HUE_JITTER * shade) % 1, 0.75 - 0.2 * (index % 2), 1)
     return tuple(round(255 * part) for part in parts)
 
 
@@ -64,10 +77,10 @@ def draw_shapes(
     picture = Image.fromarray(pixels)
     outlines = []  # without their masks, of which one at a time is enough
     for index, shape in enumerate(shapes):
-        outlines.append((shape._replace(patch=None), colour := _colour(shape, index, reserves_red)))
-        if shape.patch is not None and shape.patch.pixels.size:
-            opacity = _opacity(shape.patch.pixels, ceil(max(picture.size) / 500))
-            picture.paste(colour, shape.patch.box[:2], opacity)
+        outlines.append((shape._replace(mask=None), colour := _colour(shape, index, reserves_red)))
+        if shape.mask is not None and shape.mask.pixels.size:
+            opacity = _opacity(shape.mask.pixels, ceil(max(picture.size) / 500))
+            picture.paste(colour, shape.mask.box[:2], opacity)
     scale = long_side / max(picture.size) if long_side else 1
     picture = picture.resize([max(round(side * scale), 1) for side in picture.size])
 
@@ -80,7 +93,9 @@ def draw_shapes(
         draw.rectangle(box, outline=colour, width=text_size // 7 + bool(shape.mistake))
     for shape, colour in outlines:
         name, file = drawable(shape.name, shape.label)
-        text = f"{shape.mistake}: " * bool(shape.mistake) + f"{name} {shape.note}".strip()
+        text = f"{name} {shape.note}".strip()
+        if shape.mistake:
+            text = f"{shape.mistake}: {text}"
         _, _, width, height = (font := _font(file, text_size)).getbbox(text)
         x = max(min(shape.box[0] * scale, picture.width - width - 2), 0)
         y = max(shape.box[1] * scale - height - 1, 0)
@@ -101,28 +116,35 @@ def in_grid(pictures: Sequence[Image.Image], columns: int) -> Image.Image:
 def draw_records(
     truth: Annotations,
     classes: Sequence[str],
-    image: Record,
-    panels: Sequence[Sequence[Record]],
+    image: ImageRecord,
+    labelled: Sequence[Annotation],
+    detected: Sequence[Annotation] | None = None,
+    *,
     long_side: int | None = None,
     verdicts: Mapping[int, str] | None = None,
-) -> list[Image.Image]:
-    """The image once for each panel of COCO labels or detections. See `Mistakes.verdicts`."""
-    pixels = read_for_display(image)
+    value_range: ValueRange | None = None,
+) -> Image.Image:
+    """Draw an image's labels and, beside them, any detections. See `Mistakes.verdicts`."""
+    pixels = read_for_display(image, value_range)
     label_of = {key: label for label, key in enumerate(truth.category_ids(classes))}
 
-    def shape(record: Record) -> Shape:
-        x, y, width, height = record["bbox"]
-        label, mask = label_of[record["category_id"]], record["segmentation"]
-        note = f"{record['score']:.2f}" if "iscrowd" not in record else "crowd" * record["iscrowd"]
-        patch = Patch.decode(mask, *pixels.shape[:2]) if mask else None
-        mistake = (verdicts or {}).get(id(record), "")
-        return Shape((x, y, x + width, y + height), label, classes[label], note, patch, mistake)
+    def shape(item: Annotation, note: str) -> Shape:
+        x, y, width, height = item.bbox
+        label, mask = label_of[item.category_id], None
+        if item.segmentation:
+            mask = CroppedMask.decode(item.segmentation, *pixels.shape[:2])
+        mistake = (verdicts or {}).get(id(item), "")
+        return Shape((x, y, x + width, y + height), label, classes[label], note, mask, mistake)
 
-    shapes = [(shape(r) for r in panel if r["category_id"] in label_of) for panel in panels]
-    return [draw_shapes(pixels, each, long_side, verdicts is not None) for each in shapes]
+    known = (item for item in labelled if item.category_id in label_of)
+    panels = [(shape(item, "crowd" if item.iscrowd else "") for item in known)]
+    if detected is not None:
+        panels.append(shape(item, f"{item.score:.2f}") for item in detected)
+    reserves_red = verdicts is not None
+    return _side_by_side([draw_shapes(pixels, each, long_side, reserves_red) for each in panels])
 
 
-def side_by_side(pictures: Sequence[Image.Image]) -> Image.Image:
+def _side_by_side(pictures: Sequence[Image.Image]) -> Image.Image:
     joined = np.hstack([np.asarray(picture) for picture in pictures])
     joined[:, pictures[0].width :: pictures[0].width] = 255  # a line between the panels
     return Image.fromarray(joined)

@@ -10,14 +10,14 @@ from jinja2 import Environment, PackageLoader
 from matplotlib.figure import Figure
 from PIL import Image
 
+from swin_det.data.media.bit_depth import ValueRange
 from swin_det.errors import printable
 from swin_det.evaluation.coco import Evaluation
 from swin_det.evaluation.matches import MATCH_IOU, Mistakes, find_mistakes
 from swin_det.evaluation.tables import class_table, score_tables
 from swin_det.files import replacing
 from swin_det.reporting import charts
-from swin_det.reporting.fonts import drawable
-from swin_det.reporting.overlay import draw_records, side_by_side
+from swin_det.reporting.overlay import draw_records, drawable
 
 REPORT, PICTURE_FOLDER = "report.html", "report"
 BATCHES = f"{PICTURE_FOLDER}/batches.png"
@@ -32,9 +32,10 @@ def write_report(
     curves: Mapping[str, charts.Curves],
     evaluation: Evaluation | None,
     summary: Sequence[str],
+    value_range: ValueRange | None = None,
 ) -> None:
     """`curves` has the run's "losses" and "scores", either of which may be empty. `summary` leads
-    the page, and `notes` follow it."""
+    the page, and `notes` follow it. With `value_range`, pictures show what the model saw."""
     (work_dir / PICTURE_FOLDER).mkdir(exist_ok=True)
     templates = Environment(loader=PackageLoader("swin_det.reporting", ""), autoescape=True)
     templates.filters.update(printable=printable, png=partial(_png, work_dir / PICTURE_FOLDER))
@@ -42,12 +43,12 @@ def write_report(
     page["summary"] = summary
     if curves["losses"] and (work_dir / BATCHES).exists():
         page["batches"] = b64encode((work_dir / BATCHES).read_bytes()).decode()
-    details = {} if evaluation is None else _details(evaluation)
+    details = {} if evaluation is None else _details(evaluation, value_range)
     with replacing(work_dir / REPORT) as file:
         file.write(templates.get_template("report.html.jinja").render(page | details).encode())
 
 
-def _details(evaluation: Evaluation) -> dict[str, Any]:
+def _details(evaluation: Evaluation, value_range: ValueRange | None) -> dict[str, Any]:
     mistakes = find_mistakes(evaluation)
     shown_as = {drawable(name, label)[0]: name for label, name in enumerate(evaluation.classes)}
     return dict(
@@ -57,26 +58,35 @@ def _details(evaluation: Evaluation) -> dict[str, Any]:
         by_class=class_table(evaluation, mistakes.confusion),
         labels=charts.most_frequent(mistakes.confusion),
         short_names=[f"{s} is {name}" for s, name in shown_as.items() if s != printable(name)],
-        examples=_examples(evaluation, mistakes),
+        examples=_examples(evaluation, mistakes, value_range),
     )
 
 
-def _examples(evaluation: Evaluation, mistakes: Mistakes) -> Iterator[tuple[str, int, Any, str]]:
-    """The kind, the number within it, the picture and the caption of each."""
+def _examples(
+    evaluation: Evaluation, mistakes: Mistakes, value_range: ValueRange | None
+) -> Iterator[tuple[str, int, Any, str]]:
+    """Yield the kind, the number within it, the picture and the caption of each."""
     labels, found = evaluation.truth.by_image(), evaluation.by_image(mistakes.threshold)
-    images = {image["id"]: image for image in evaluation.truth.images if "path" in image}
+    images = {image.id: image for image in evaluation.truth.images if image.path}
     keys = [key for key in images if labels[key] or found[key]]
     keys.sort(key=lambda key: (-mistakes.by_image[key], mistakes.lowest_iou[key]))
     worst = min(_WORST, (len(keys) + 1) // 2)
     middle = max((len(keys) - _TYPICAL) // 2, worst)
     for kind, chosen in dict(worst=keys[:worst], typical=keys[middle:][:_TYPICAL]).items():
         for number, key in enumerate(chosen, start=1):
-            image, panels = images[key], [labels[key], found[key]]
-            pictures = draw_records(
-                evaluation.truth, evaluation.classes, image, panels, _IMAGE_SIDE, mistakes.verdicts
+            image = images[key]
+            picture = draw_records(
+                evaluation.truth,
+                evaluation.classes,
+                image,
+                labels[key],
+                found[key],
+                long_side=_IMAGE_SIDE,
+                verdicts=mistakes.verdicts,
+                value_range=value_range,
             )
             counts = f"labels: {len(labels[key])}, mistakes: {mistakes.by_image[key]}"
-            yield kind, number, side_by_side(pictures), f"{image['file_name']} ({counts})"
+            yield kind, number, picture, f"{image.file_name} ({counts})"
 
 
 def _png(folder: Path, picture: Figure | Image.Image, name: str) -> str:

@@ -12,35 +12,21 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from swin_det.config_dicts import nested_dicts
 from swin_det.errors import InputError
 from swin_det.files import replacing
+from swin_det.run_spec import RunSpec
 from swin_det.weights.downloads import published_file
-from swin_det.weights.layouts import Weights
+from swin_det.weights.format_1 import run_spec_in
+from swin_det.weights.layouts import PUBLISHED_STAGES, Weights, stage_count, under_prefix
 from swin_det.weights.safe_loading import Unread, load_safely
 from swin_det.weights.sources import local_file
 from swin_det.weights.zoo import Published, find_published
 
 FORMAT_KEY = "format_version"
-FORMAT_VERSION = 1
-THRESHOLD_KEY = "score_threshold"
+FORMAT_VERSION = 2
+RUN_KEY, THRESHOLD_KEY = "run", "score_threshold"
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")  # of DDP and torch.compile
-
-
-class RunChoices(NamedTuple):
-    """What later commands take over from training. Each is a key of the saved config."""
-
-    image_size: tuple[int, int] | None = None
-    boxes_only: bool = False
-    category_ids: Any = ()  # [name, id] pairs of the training data
-    held_out_of: str | None = None  # the fingerprint of a file that training divided
-    started_from: str | None = None  # the value of --from
-    covers_classes: bool = False  # how that file was divided
-    max_detections: int | None = None
-    trained_on: Any = None  # the fields of the training data's `Identity`
-    total_batch_size: int | None = None
-    value_range: tuple[float, float] | None = None  # of images with over 8 bits
-    tile: int | None = None
-    proposals: int | None = None  # in testing, where the data raised them
 
 
 class Progress(NamedTuple):
@@ -71,9 +57,27 @@ class Checkpoint:
         config = self.meta.get("cfg_dict")
         return config if isinstance(config, dict) else _config_in_text(self.meta.get("cfg"))
 
+    @cached_property
+    def spec(self) -> RunSpec:
+        """The choices of the run that wrote it. Other people's checkpoints have none."""
+        try:
+            if RUN_KEY in self.meta and "cfg_dict" in self.meta:
+                return RunSpec.from_saved(self.meta[RUN_KEY])
+            return run_spec_in(self.config) if "cfg_dict" in self.meta else RunSpec()
+        except (AttributeError, KeyError, TypeError) as error:
+            raise InputError(
+                f"{self.source} has a damaged record of its run: {error!r}."
+            ) from error
+
     @property
-    def choices(self) -> RunChoices:
-        return RunChoices(**{k: self.config[k] for k in RunChoices._fields if self.config.get(k)})
+    def is_pruned(self) -> bool:
+        """Whether its backbone lacks unused stages, by its config or else by its weights."""
+        if "model" in self.config:
+            return any(
+                node.get("prune_unused_stages") for node in nested_dicts(self.config["model"])
+            )
+        stages = stage_count(under_prefix(self.weights, "backbone."))
+        return 0 < stages < PUBLISHED_STAGES
 
     @property
     def threshold(self) -> float | None:
@@ -91,7 +95,7 @@ class Checkpoint:
 
 
 def read_checkpoint(source: str | Path) -> Checkpoint:
-    """Anyone's, on the CPU, without running code from it."""
+    """Read anyone's checkpoint, onto the CPU, without running code from it."""
     published = find_published(source)
     contents = load_safely(published_file(published) if published else local_file(str(source)))
     if not isinstance(contents, dict):
@@ -113,13 +117,13 @@ def read_checkpoint(source: str | Path) -> Checkpoint:
 
 
 def write_checkpoint(contents: Mapping[str, Any], path: Path) -> None:
-    """As a file that `torch.load(path, weights_only=True)` opens."""
+    """Write a file that `torch.load(path, weights_only=True)` opens."""
     with replacing(path) as file:
         torch.save({FORMAT_KEY: FORMAT_VERSION, **plain(contents)}, file)
 
 
 def plain(value: Any) -> Any:
-    """The same data in CPU tensors and built-in types alone."""
+    """Return the same data in CPU tensors and built-in types alone."""
     if isinstance(value, torch.Tensor):
         return value.detach().cpu()
     if isinstance(value, np.ndarray | np.generic):

@@ -7,6 +7,7 @@ from swin_det.weights.layouts import (
     BIAS_TABLE,
     CLASSIFIER_LAYERS,
     POSITIONS,
+    PUBLISHED_STAGES,
     Weights,
     is_v2,
     stage_count,
@@ -14,13 +15,15 @@ from swin_det.weights.layouts import (
 from swin_det.weights.resizing import resize_to_fit
 
 OUTPUT_NORM = re.compile(r"norm\d+\.")
-_PUBLISHED_STAGES = 4
+# Entries that a model or a file may have without the other: the second name that DDQ gives some of
+# its head's layers while it trains, and constants that early mmengine saved beside the config's.
+_REDUNDANT = re.compile(r"decoder\.aux_reg_branches\.|data_preprocessor\.(mean|std)$")
 
 
-def fit_pretrained(
+def pretrained_weights_for(
     given: Weights, wanted: Weights, window: tuple[int, int], source: object
 ) -> tuple[Weights, str]:
-    """What to start a model from, and a report. Every block they could share must be there."""
+    """Return the weights to start from, and a report. Every block they could share is needed."""
     require_same_version(wanted, given, source)
     given, resized = resize_to_fit(given, wanted, window)
     in_file, in_model = stage_count(given), stage_count(wanted)
@@ -30,12 +33,14 @@ def fit_pretrained(
         if name in given:  # a classifier of other classes
             return name.startswith("head.") and given[name].shape != wanted[name].shape
         # Nobody publishes a fifth stage.
-        is_extra_stage = in_file >= _PUBLISHED_STAGES and _is_past(name, in_file)
+        is_extra_stage = in_file >= PUBLISHED_STAGES and is_past_stage(name, in_file)
         return _is_outer(name) or name == POSITIONS or is_extra_stage
 
     def may_go_unused(name: str) -> bool:
         is_ablated = _is_position_bias(name) and not has_tables
-        return name not in wanted and (_is_outer(name) or _is_past(name, in_model) or is_ablated)
+        return name not in wanted and (
+            _is_outer(name) or is_past_stage(name, in_model) or is_ablated
+        )
 
     fresh, unused = list(filter(may_start_fresh, wanted)), list(filter(may_go_unused, given))
     given = {name: value for name, value in given.items() if name not in (*fresh, *unused)}
@@ -73,11 +78,16 @@ def describe_mismatch(wanted: Weights, given: Weights) -> str:
     shapes = {k: (list(given[k].shape), list(v.shape)) for k, v in wanted.items() if k in given}
     changed = [f"{k} (file {old}, model {new})" for k, (old, new) in shapes.items() if old != new]
     kinds = {
-        "not in the file": [name for name in wanted if name not in given],
-        "not in the model": [name for name in given if name not in wanted],
+        "not in the file": only_in(wanted, given),
+        "not in the model": only_in(given, wanted),
         "of another shape": changed,
     }
     return "; ".join(f"{kind}: {some_of(names, 3)}" for kind, names in kinds.items() if names)
+
+
+def only_in(weights: Weights, others: Weights) -> list[str]:
+    """Return the names that `others` lacks, apart from those whose absence loses nothing."""
+    return [name for name in weights if name not in others and not _REDUNDANT.match(name)]
 
 
 def _is_outer(name: str) -> bool:
@@ -85,8 +95,8 @@ def _is_outer(name: str) -> bool:
     return bool(OUTPUT_NORM.match(name)) or name.startswith(CLASSIFIER_LAYERS)
 
 
-def _is_past(name: str, stages: int) -> bool:
-    """Whether a Swin of this many stages would end before the named weight."""
+def is_past_stage(name: str, stages: int) -> bool:
+    """Return whether a Swin of this many stages would end before the named weight."""
     match = re.match(r"stages\.(\d+)\.(downsample)?", name)
     return match is not None and int(match[1]) + bool(match[2]) >= stages
 

@@ -14,6 +14,7 @@ Rules = Sequence[tuple[str, str]]
 
 POSITIONS, BIAS_TABLE = "absolute_pos_embed", "relative_position_bias_table"
 CLASSIFIER_LAYERS = ("norm.", "head.")
+PUBLISHED_STAGES = 4
 
 _OWN_NAME = re.compile(rf"(patch_embed|stages|norm\d*|head)\.|{POSITIONS}$")
 _OFFSETS = "relative_coords_table"
@@ -64,7 +65,11 @@ _FROM_TORCHVISION = (
     (r"\.mlp\.3\.", ".mlp.fc2."),
 )
 _MERGES = (r"^stages\.(\d+)\.downsample\.", "stages.{}.downsample.")
-_FROM_OFFICIAL = ((r"^layers[._]", "stages."), (r"^head\.fc\.", "head."))
+_FROM_OFFICIAL = (
+    (r"^layers[._]", "stages."),
+    (r"^head\.fc\.", "head."),
+    (r"\.rpe_mlp\.", ".cpb_mlp."),  # Microsoft's SimMIM files
+)
 
 
 class SwinWeights(NamedTuple):
@@ -205,9 +210,10 @@ def _swap_merge_order(weights: Weights, now: tuple[int, int, int]) -> Weights:
 
 def _from_torchvision(weights: Weights) -> Weights:
     weights = _renamed(weights, _FROM_TORCHVISION)
-    for name in [name for name in weights if name.endswith(".qkv.bias")] * is_v2(weights):
-        block, (query, _, value) = name.removesuffix("qkv.bias"), weights.pop(name).chunk(3)
-        weights |= {f"{block}q_bias": query, f"{block}v_bias": value}
+    if is_v2(weights):
+        for name in [name for name in weights if name.endswith(".qkv.bias")]:
+            block, (query, _, value) = name.removesuffix("qkv.bias"), weights.pop(name).chunk(3)
+            weights |= {f"{block}q_bias": query, f"{block}v_bias": value}
     weights = _renumbered(weights, r"^features\.(\d+)\.(?=\d)", "stages.{}.blocks.", step=2)
     return _renumbered(weights, r"^features\.(\d+)\.", "stages.{}.downsample.", step=2)
 

@@ -4,7 +4,7 @@ import subprocess
 import sys
 from functools import partial
 from itertools import product
-from math import ceil, exp, floor
+from math import ceil, exp
 
 import pytest
 import torch
@@ -14,16 +14,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from swin_det.errors import MissingOpError
-from tests.helpers import DEVICE, assert_all_close, assert_close, weighted_sum
+from tests.compat.definitions import assert_same_with_gradients, bilinear, random_boxes
+from tests.helpers import DEVICE, assert_close, weighted_sum
 
 from mmcv import ops
 from mmcv.ops.multi_scale_deform_attn import MultiScaleDeformableAttnFunction
 from mmdet.evaluation.functional import bbox_overlaps
-
-
-def random_boxes(count, extent):
-    corner = torch.rand(count, 2) * extent / 2
-    return torch.cat([corner, corner + 1 + torch.rand(count, 2) * (extent / 2 - 1)], dim=1)
 
 
 @given(count=st.integers(0, 60), threshold=st.floats(0.1, 0.9), offset=st.integers(0, 1))
@@ -88,13 +84,6 @@ def test_soft_nms_lowers_the_scores_of_overlaps(count, method, offset):
     assert torch.equal(found[:, :4].cpu(), boxes[kept.cpu()])
 
 
-def assert_same_with_gradients(op, definition, inputs):
-    inputs = [tensor.requires_grad_() for tensor in inputs]
-    outputs = op(*(tensor.to(DEVICE) for tensor in inputs)), definition(*inputs)
-    assert_close(*outputs)
-    assert_all_close(*(torch.autograd.grad(weighted_sum([out]), inputs) for out in outputs))
-
-
 @given(gamma=st.floats(1, 3), alpha=st.floats(0.125, 0.875), weighted=st.booleans())
 def test_focal_loss(gamma, alpha, weighted):
     labels, weight = torch.tensor([0, 2, 3, 1, 3]), torch.tensor([0.5, 2, 3])  # 3 is background
@@ -108,19 +97,6 @@ def test_focal_loss(gamma, alpha, weighted):
     arguments = (labels.to(DEVICE), gamma, alpha, weight.to(DEVICE) if weighted else None, "none")
     op = lambda logits: ops.sigmoid_focal_loss(logits, *arguments)  # noqa: E731
     assert_same_with_gradients(op, definition, [2 * torch.randn(5, 3)])
-
-
-def bilinear(image, y, x):
-    """[C, H, W] at one place, with zeros outside."""
-    corners = product((floor(y.item()) + n for n in (0, 1)), [floor(x.item()) + n for n in (0, 1)])
-    return sum(
-        (
-            image[:, row, column] * (1 - abs(y - row)) * (1 - abs(x - column))
-            for row, column in corners
-            if 0 <= row < image.shape[1] and 0 <= column < image.shape[2]
-        ),
-        start=torch.zeros(len(image)),
-    )
 
 
 @pytest.mark.parametrize("modulated", [False, True])

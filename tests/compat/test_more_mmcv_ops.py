@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import swin_det  # noqa: F401
-from tests.compat.test_mmcv_ops import assert_same_with_gradients, bilinear, random_boxes
+from tests.compat.definitions import assert_same_with_gradients, bilinear, random_boxes
 from tests.helpers import DEVICE, assert_all_close, assert_close, weighted_sum
 
 from mmcv import ops

@@ -2,8 +2,9 @@ import pytest
 
 from swin_det.config.classes import set_classes
 from swin_det.config.image_size import set_image_size
-from swin_det.config.loading import load_config, nested_dicts
-from swin_det.config.schedule import limit_warm_up, set_accumulation, set_epochs
+from swin_det.config.loading import load_config
+from swin_det.config.schedule import limit_warm_up, set_accumulation, set_epochs, warm_up_for
+from swin_det.config_dicts import nested_dicts
 
 
 @pytest.fixture
@@ -22,7 +23,7 @@ def test_epochs_scale_the_schedule(cfg, epochs, warm_up, milestones):
 
 @pytest.mark.parametrize(("steps", "warm_up"), [(88_000, 500), (186, 19), (4, 2)])
 def test_warm_up_is_a_small_part_of_a_run(cfg, steps, warm_up):
-    limit_warm_up(cfg, steps)
+    limit_warm_up(cfg, warm_up_for(steps))
     assert cfg.param_scheduler[0].end == warm_up
 
 

@@ -3,9 +3,10 @@
 import pytest
 
 from swin_det import InputError
-from swin_det.config.image_size import set_image_size
-from swin_det.config.loading import load_config, nested_dicts
+from swin_det.config.image_size import rounded_size, set_image_size
+from swin_det.config.loading import load_config
 from swin_det.config.schedule import set_epochs
+from swin_det.config_dicts import nested_dicts
 
 RTMDET = "mmdet::rtmdet/rtmdet_l_8xb32-300e_coco.py"
 YOLOX = "mmdet::yolox/yolox_s_8xb8-300e_coco.py"
@@ -19,7 +20,8 @@ def step(part, kind):
 def test_every_canvas_scales_to_what_the_neck_takes(asked, side):
     set_image_size(cfg := load_config(RTMDET), (asked, asked))
     train, switched = cfg.train_dataloader, step(cfg.custom_hooks, "PipelineSwitchHook")
-    assert step(train, "CachedMosaic").img_scale == cfg.image_size == (side, side)
+    assert step(train, "CachedMosaic").img_scale == (side, side)
+    assert rounded_size(load_config(RTMDET), (asked, asked)) == (side, side)
     assert step(train, "RandomResize").scale == (2 * side, 2 * side)
     for part in (train, switched):
         assert step(part, "RandomCrop").crop_size == step(part, "Pad").size == (side, side)

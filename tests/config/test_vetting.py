@@ -1,7 +1,7 @@
 import inspect
 import re
 
-from swin_det.config.vetting import allowed_types
+from swin_det.config.saved import allowed_types
 
 from mmcv import ops
 from mmdet.registry import MODELS, TASK_UTILS

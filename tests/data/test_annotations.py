@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pycocotools import mask as rle
 
-from swin_det.data.annotations import inspect_annotations, read_annotations
-from swin_det.data.masks import cover_their_images, to_rle
+from swin_det.data.geometry.masks import cover_their_images, to_rle
+from swin_det.data.labels.annotations import inspect_annotations, read_annotations
 from swin_det.errors import InputError
 from tests.datasets import annotation_file, edited_copy, first, for_each, renumbered
 
@@ -17,20 +17,18 @@ def read(folder, reader=read_annotations):
 
 
 def meaning(labels):
-    photo = {
-        i["id"]: (i["path"].rpartition("/")[2], i["width"], i["height"]) for i in labels.images
-    }
+    photo = {i.id: (i.path.rpartition("/")[2], i.width, i.height) for i in labels.images}
     return (
         sorted(labels.classes),
         labels.problems,
         sorted(
             (
-                photo[i["image_id"]],
-                labels.categories[i["category_id"]],
-                i["bbox"],
-                i["area"],
-                i["iscrowd"],
-                rle.decode(to_rle(i["segmentation"], 128, 128)).tobytes(),
+                photo[i.image_id],
+                labels.categories[i.category_id],
+                i.bbox,
+                i.area,
+                i.iscrowd,
+                rle.decode(to_rle(i.segmentation, 128, 128)).tobytes(),
             )
             for i in labels.instances
         ),
@@ -121,7 +119,7 @@ def test_files_saved_on_windows(encoding, shapes, tmp_path):
 
 def test_a_box_is_cut_at_the_edge(shapes, tmp_path):
     labels = read(edited_copy(shapes, tmp_path, first("annotations", bbox=[-10, 100, 30, 50])))
-    assert (labels.instances[0]["bbox"], labels.problems) == ([0, 100, 20, 28], [])
+    assert (labels.instances[0].bbox, labels.problems) == ([0, 100, 20, 28], [])
 
 
 @pytest.mark.parametrize(
@@ -144,7 +142,7 @@ def test_what_is_mended_or_left_out_is_named(fields, kind, outcome, shapes, tmp_
     (problem,) = labels.problems
     assert kind in problem.kind
     assert (problem.severity, problem.items) == ("warning", ["annotation 1 (image 1)"])
-    assert {key: labels.instances[0][key] for key in outcome} == outcome
+    assert {key: labels.instances[0].to_coco()[key] for key in outcome} == outcome
 
 
 def boxes_as(form):

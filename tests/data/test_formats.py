@@ -15,39 +15,21 @@ from pycocotools import mask as rle
 
 from swin_det import InputError
 from swin_det.cli.main import main
-from swin_det.data.annotations import read_annotations
-from swin_det.data.masks import to_rle
-from swin_det.data.patches import Patch
-from swin_det.data.source import DataSource
-from swin_det.data.summary import check
-from tests.datasets import annotation_file, edited_copy
+from swin_det.data.geometry.cropped_mask import CroppedMask
+from swin_det.data.geometry.masks import to_rle
+from swin_det.data.labels.annotations import read_annotations
+from swin_det.data.labels.source import DataSource
+from swin_det.data.labels.summary import check
+from tests.datasets import annotation_file, checked_splits, edited_copy, folder_of
 
 BOX = "0 0.5 0.25 0.25 0.2\n"  # [30, 9, 20, 12] in an image of 80x60
 
 
-def folder_of(root, files):
-    """Text, bytes or an array for each file; None is a black image of 80x60."""
-    for name, contents in files.items():
-        (path := root / name).parent.mkdir(parents=True, exist_ok=True)
-        if isinstance(contents, str | bytes):
-            path.write_bytes(contents.encode() if isinstance(contents, str) else contents)
-        else:
-            Image.fromarray(np.zeros((60, 80), np.uint8) if contents is None else contents).save(
-                path
-            )
-    return root
-
-
-def splits(data, **flags):
-    return [labels for labels, _ in check(DataSource(data, **flags))]
-
-
 def objects(labels):
     """Sorted: the image's name, the class and the box."""
-    names = {image["id"]: image["file_name"].rpartition("/")[2] for image in labels.images}
+    names = {image.id: image.file_name.rpartition("/")[2] for image in labels.images}
     return sorted(
-        (names[i["image_id"]], labels.categories[i["category_id"]], i["bbox"])
-        for i in labels.instances
+        (names[i.image_id], labels.categories[i.category_id], i.bbox) for i in labels.instances
     )
 
 
@@ -56,7 +38,7 @@ def problems(labels):
 
 
 def pixels_of(item, height=60, width=80):
-    return rle.decode(to_rle(item["segmentation"], height, width)) > 0
+    return rle.decode(to_rle(item.segmentation, height, width)) > 0
 
 
 def voc(*things, size="<size><width>80</width><height>60</height></size>", filename="a.jpg"):
@@ -102,7 +84,7 @@ ONE_CAT = {
 )
 def test_resaved_files_read_as_clean_ones(kind, resave, tmp_path):
     files = {name: text and resave(text) for name, text in ONE_CAT[kind].items()}
-    (labels,) = splits(folder_of(tmp_path, files))
+    (labels,) = checked_splits(folder_of(tmp_path, files))
     assert (objects(labels), problems(labels)) == ([("a.jpg", "cat", [30, 9, 20, 12])], "")
     assert sum(path.is_file() for path in tmp_path.rglob("*")) == len(files)
 
@@ -122,7 +104,7 @@ def test_supervisions_three_forms_hold_the_same_boxes(shapes, tmp_path):
     written.as_yolo(*(f"{places['yolo']}/{part}" for part in ("images", "labels", "data.yaml")))
     written.as_pascal_voc(f"{places['voc']}/images", f"{places['voc']}/annotations")
     for place in places.values():
-        (labels,) = splits(place)
+        (labels,) = checked_splits(place)
         found = [(*rest, np.round(box, 2).tolist()) for *rest, box in objects(labels)]
         assert sorted(found) == expected
 
@@ -160,8 +142,8 @@ def test_a_validation_split_that_repeats_training_is_held_out_instead(tmp_path):
 
 def test_an_oriented_box_is_a_polygon(tmp_path):
     files = ONE_CAT["yolo"] | {"labels/a.txt": "1 0.5 0 1 0.5 0.5 1 0 0.5"}
-    (labels,) = splits(folder_of(tmp_path, files))
-    assert labels.instances[0]["segmentation"] == [[40, 0, 80, 30, 40, 60, 0, 30]]
+    (labels,) = checked_splits(folder_of(tmp_path, files))
+    assert labels.instances[0].segmentation == [[40, 0, 80, 30, 40, 60, 0, 30]]
     assert objects(labels) == [("a.jpg", "dog", [0, 0, 80, 60])]
 
 
@@ -171,7 +153,7 @@ def test_an_oriented_box_is_a_polygon(tmp_path):
         ("yolo", {"labels/a.txt": BOX + "0 0,5 0,5 0,1 0,1"}, r"malformed lines.*a\.txt:2"),
         ("yolo", {"labels/a.txt": BOX + "\n0 .5 .5 nan .1"}, r"malformed lines.*a\.txt:3"),
         ("yolo", {"labels/a.txt": "2 .5 .5 .1 .1"}, r"class with no name.*a\.txt:1"),
-        ("yolo", {"labels/a.txt": "0 40 30 10 10"}, r"not in shares.*a\.txt:1"),
+        ("yolo", {"labels/a.txt": "0 40 30 10 10"}, r"not normalised.*a\.txt:1"),
         ("yolo", {"labels/a.txt": "0 .5 .5 .1 .1 .5 .5 2 .4 .4 0"}, r"YOLO pose.*a\.txt:1"),
         ("yolo", {"labels/a.txt": BOX.encode("utf-16")}, r"a\.txt is not text in UTF-8"),
         ("yolo", {"labels/b.txt": BOX}, r"'b\.jpg'.*--skip-missing"),
@@ -209,12 +191,14 @@ def test_a_fault_is_named_with_its_place(kind, files, message, tmp_path):
 )
 def test_what_is_not_read_is_described(files, message, tmp_path):
     with pytest.raises(InputError, match=message):
-        splits(folder_of(tmp_path, files))
+        checked_splits(folder_of(tmp_path, files))
 
 
 def test_one_of_several_formats_is_chosen_by_name_or_is_coco(shapes, tmp_path):
     folder_of(tmp_path / "two", ONE_CAT["labelme"] | {"a.xml": voc(CAT, CAT)})
-    assert [len(splits(f"{tmp_path}/two#{n}")[0].instances) for n in ("voc", "labelme")] == [2, 1]
+    assert [
+        len(checked_splits(f"{tmp_path}/two#{n}")[0].instances) for n in ("voc", "labelme")
+    ] == [2, 1]
     folder = folder_of(shutil.copytree(shapes, tmp_path / "coco") / "more", ONE_CAT["voc"]).parent
     (first, summary), _ = check(DataSource(folder))
     assert first.path.suffix == ".json" and "Pascal VOC" in summary.notes[-1]
@@ -227,10 +211,10 @@ def test_voc_sizes_names_and_flags(size, tmp_path):
     part = "<part><name>paw</name><bndbox><xmin>1</xmin></bndbox></part><difficult>1</difficult>"
     things = [CAT, ("cat", (0.5, 1, 8.25, 9), ""), ("dog", (1, 1, 80, 60), part)]
     files = {"a.xml": voc(*things, size=size, filename="b.jpg"), "a.png": None, "b.jpg": None}
-    (labels,) = splits(folder_of(tmp_path, files))
+    (labels,) = checked_splits(folder_of(tmp_path, files))
     boxes = [("a.png", [0.5, 1, 7.75, 8]), ("a.png", [30, 9, 20, 12]), ("a.png", [0, 0, 80, 60])]
     assert [(name, box) for name, _, box in objects(labels)] == boxes
-    assert [item["iscrowd"] for item in labels.instances] == [0, 0, 1]
+    assert [item.iscrowd for item in labels.instances] == [0, 0, 1]
     assert "1 images have no label file, and are left out: b.jpg" in labels.notes[0]
 
 
@@ -246,12 +230,12 @@ def test_labelmes_shapes(tmp_path):
         ("point", [[3, 3]], {}),
     ]
     files = {"json/a.json": labelme(*shapes, imagePath="..\\images\\a.jpg"), "images/a.jpg": None}
-    (labels,) = splits(folder_of(tmp_path, files))
+    (labels,) = checked_splits(folder_of(tmp_path, files))
     circle, group, _ = labels.instances
-    assert circle["bbox"] == [30, 20, 20, 20] and circle["area"] == pytest.approx(314, abs=6)
+    assert circle.bbox == [30, 20, 20, 20] and circle.area == pytest.approx(314, abs=6)
     expected = np.zeros((60, 80), bool)
     expected[:4, :4] = expected[50:52, 78] = expected[51, 79] = True
-    assert np.array_equal(pixels_of(group), expected) and group["bbox"] == [0, 0, 80, 52]
+    assert np.array_equal(pixels_of(group), expected) and group.bbox == [0, 0, 80, 52]
     assert labels.notes == ["2 shapes are left out: lines and points have no area."]
 
 
@@ -274,14 +258,14 @@ def test_each_value_of_a_mask_is_an_object(mask, image, scale, tmp_path):
         folder_of(tmp_path, {mask: stored.astype(np.uint16 if scale == 300 else np.uint8)})
     is_apart = mask.startswith("drawn")
     flags = dict(images=tmp_path / "elsewhere") if is_apart else {}
-    (labels,) = splits(tmp_path / "drawn" if is_apart else tmp_path, **flags)
+    (labels,) = checked_splits(tmp_path / "drawn" if is_apart else tmp_path, **flags)
     assert (len(labels.images), labels.classes, problems(labels)) == (1, ("object",), "")
     assert np.array_equal(list(map(pixels_of, labels.instances)), [values == 1, values == 3])
 
 
 def test_a_mask_that_is_only_black_and_white_is_pointed_out(tmp_path):
     stripes = np.tile(np.uint8([0, 0, 255, 255]), (60, 20))
-    (labels,) = splits(folder_of(tmp_path, {"masks/a.png": stripes, "images/a.jpg": None}))
+    (labels,) = checked_splits(folder_of(tmp_path, {"masks/a.png": stripes, "images/a.jpg": None}))
     assert "warning: masks with one value over separate regions" in problems(labels)
 
 
@@ -290,7 +274,7 @@ def test_vocs_object_masks_take_their_classes_and_leave_the_outline_out(tmp_path
     numbers[:9, :9], numbers[1:8, 1:8], numbers[20:30, 40:45] = 255, 1, 2
     classes[:9, :9], classes[1:8, 1:8], classes[20:30, 40:45] = 255, 12, 8
     files = {"SegmentationObject/a.png": numbers, "SegmentationClass/a.png": classes}
-    (labels,) = splits(folder_of(tmp_path, files | {"JPEGImages/a.jpg": None}))
+    (labels,) = checked_splits(folder_of(tmp_path, files | {"JPEGImages/a.jpg": None}))
     assert objects(labels) == [("a.jpg", "cat", [40, 20, 5, 10]), ("a.jpg", "dog", [1, 1, 7, 7])]
 
 
@@ -298,7 +282,7 @@ def test_vocs_object_masks_take_their_classes_and_leave_the_outline_out(tmp_path
 @given(st.integers(1, 9), st.integers(1, 9), st.floats(0, 1), st.integers(0, 99))
 def test_a_patch_decodes_as_pycocotools_does(height, width, density, seed):
     mask = np.random.default_rng(seed).random((height, width)) < density
-    patch = Patch.decode(rle.encode(np.asfortranarray(mask, np.uint8)), height, width)
+    patch = CroppedMask.decode(rle.encode(np.asfortranarray(mask, np.uint8)), height, width)
     assert np.array_equal(patch.within(0, 0, width, height), mask)
 
 
@@ -312,8 +296,8 @@ def test_cvats_turned_boxes_and_brush_masks(shapes, tmp_path):
 
     for attributes in (dict(attributes=dict(occluded=False)), {}):
         labels = read_annotations(annotation_file(edited_copy(shapes, tmp_path, edit), "val"))
-        assert labels.instances[0]["bbox"] == [55, 15, 10, 80]
-        assert {item["iscrowd"] for item in labels.instances[1:]} == {0 if attributes else 1}
+        assert labels.instances[0].bbox == [55, 15, 10, 80]
+        assert {item.iscrowd for item in labels.instances[1:]} == {0 if attributes else 1}
         assert ("mostly crowds" in problems(labels)) != bool(attributes)
         assert ("brush masks" in str(labels.notes)) == bool(attributes)
 
@@ -338,9 +322,9 @@ def test_eval_scores_one_format_against_another(tmp_path, capsys):
 
 
 def test_the_real_samples_counts(real_data):
-    counts = [(len(s.images), len(s.instances)) for s in splits(real_data / "bccd")]
+    counts = [(len(s.images), len(s.instances)) for s in checked_splits(real_data / "bccd")]
     assert counts == [(205, 2804), (87, 1137), (72, 945)]  # without two boxes of no area
-    train, valid = splits(real_data / "formats/yolo_roboflow")
+    train, valid = checked_splits(real_data / "formats/yolo_roboflow")
     names = [name for _, name, _ in objects(train) + objects(valid)]
     assert (len(train.images), len(valid.images), names.count("cone"), len(names)) == (
         16,
@@ -353,13 +337,13 @@ def test_the_real_samples_counts(real_data):
 @pytest.mark.parametrize("form", ["labelme", "voc_masks"])
 def test_three_real_forms_agree_object_by_object(form, real_data):
     def masks(labels):
-        images = {image["id"]: image for image in labels.images}
+        images = {image.id: image for image in labels.images}
         for item in labels.instances:
-            image = images[item["image_id"]]
-            kind = image["file_name"][-15:], labels.categories[item["category_id"]]
-            yield kind, to_rle(item["segmentation"], image["height"], image["width"])
+            image = images[item.image_id]
+            kind = image.file_name[-15:], labels.categories[item.category_id]
+            yield kind, to_rle(item.segmentation, image.height, image.width)
 
-    ours = list(masks(*splits(real_data / "formats" / form)))
+    ours = list(masks(*checked_splits(real_data / "formats" / form)))
     theirs = list(masks(read_annotations(real_data / "formats/labelme_as_coco.json")))
     assert len(ours) == len(theirs) == 12
     for kind, mask in theirs:  # labelme draws an outline a pixel wider than pycocotools does

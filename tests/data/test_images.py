@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from swin_det.data.images import ImageError, read_header, read_image
+from swin_det.data.media.images import ImageError, read_header, read_image
 from swin_det.plugin.dataset import NamedCocoDataset
 
 GREY = np.random.default_rng(0).integers(256, size=(20, 30), dtype=np.uint8)

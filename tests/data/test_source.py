@@ -3,10 +3,10 @@ from dataclasses import replace
 
 import pytest
 
-from swin_det.data.annotations import read_annotations
-from swin_det.data.holdout import divide
-from swin_det.data.image_paths import ImageFinder
-from swin_det.data.source import DataSource
+from swin_det.data.labels.annotations import read_annotations
+from swin_det.data.labels.holdout import divide
+from swin_det.data.labels.source import DataSource
+from swin_det.data.media.paths import ImageFinder
 from swin_det.errors import InputError
 from tests.datasets import annotation_file
 
@@ -77,7 +77,7 @@ def test_the_held_out_images_do_not_depend_on_order(shapes):
     labels = read_annotations(annotation_file(shapes, "train"))
     shuffled = replace(labels, images=random.Random(0).sample(labels.images, 8))
     training, held_out, again = (
-        {image["id"] for image in divide(whole, True)[part].images}
+        {image.id for image in divide(whole, True)[part].images}
         for whole, part in ((labels, "train"), (labels, "val"), (shuffled, "val"))
     )
     assert (len(training), len(held_out), len(training | held_out)) == (6, 2, 8)

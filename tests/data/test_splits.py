@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from swin_det import evaluate, train
 from swin_det.cli.main import main
-from swin_det.data import holdout
-from swin_det.data.annotations import check_records
-from swin_det.data.formats import coco
+from swin_det.data.labels import holdout
+from swin_det.data.labels.annotations import check_records
+from swin_det.data.labels.formats import coco
 from swin_det.data.values import Records
 from tests.datasets import annotation_file, edited_copy
 
@@ -68,9 +68,7 @@ def test_each_class_that_can_spare_an_image_is_held_out(classes):
     boxes = [dict(image_id=n, category_id=c, bbox=[0, 0, 9, 9]) for n, c in enumerate(classes)]
     categories = [dict(id=c, name=str(c)) for c in range(8)]
     parts = holdout.divide(check_records(Records(images, categories, boxes), Path("a.json")), True)
-    held_out, kept = (
-        {item["category_id"] for item in parts[p].instances} for p in ("val", "train")
-    )
+    held_out, kept = ({item.category_id for item in parts[p].instances} for p in ("val", "train"))
     if spare := {c for c in classes if classes.count(c) > 1}:
         assert (held_out, kept) == (spare, set(classes))
         assert len(parts["val"].images) <= max(round(len(classes) / 5), len(spare))
@@ -83,4 +81,4 @@ def test_a_released_runs_hold_out_stays_as_it_was():
     labels = check_records(
         Records(images, [dict(id=c, name=str(c)) for c in (0, 1)], boxes), Path("a")
     )
-    assert [image["id"] for image in holdout.divide(labels, False)["val"].images] == [0, 8, 17, 18]
+    assert [image.id for image in holdout.divide(labels, False)["val"].images] == [0, 8, 17, 18]

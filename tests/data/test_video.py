@@ -1,29 +1,12 @@
-from fractions import Fraction
 from itertools import accumulate
 
-import av
 import cv2
 import numpy as np
 import pytest
 
 from swin_det import InputError
-from swin_det.data.video import read_frames, writing_video
-
-
-def write_source(path, size, milliseconds, rotation=0):
-    with av.open(path, "w") as container:
-        stream = container.add_stream("png", time_base=Fraction(1, 10**6), pix_fmt="rgb24")
-        stream.width, stream.height = size
-        if rotation:
-            stream.set_display_rotation(rotation)
-        for time in milliseconds:
-            pixels = np.zeros((*size[::-1], 3), np.uint8)
-            pixels[:16, :16] = 255
-            frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
-            frame.pts, frame.time_base = round(time * 1000), stream.time_base
-            container.mux(stream.encode(frame))
-        container.mux(stream.encode())
-    return path
+from swin_det.data.media.video import read_frames, writing_video
+from tests.datasets import write_source
 
 
 @pytest.mark.parametrize(

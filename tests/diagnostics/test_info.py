@@ -7,19 +7,21 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from swin_det import SwinBackbone
 from swin_det.cli.main import main
+from swin_det.config.loading import load_config
 from swin_det.diagnostics.info import info
-from tests.helpers import NARROW
+from tests.detectors import build_detector
+from tests.helpers import NARROW, one_and_sweep
 
 
 @pytest.mark.parametrize(
     ("config", "millions", "billions"),
-    [
+    one_and_sweep(
         ("mask_rcnn_swin_t", 48, 267),
         ("mask_rcnn_swin_s_3x", 69, 359),
         ("cascade_mask_rcnn_swin_t", 86, 745),
         ("cascade_mask_rcnn_swin_s_3x", 107, 838),
         ("cascade_mask_rcnn_swin_b_3x", 145, 982),
-    ],
+    ),
 )
 @pytest.mark.slow
 def test_published_figures(config, millions, billions):
@@ -56,3 +58,10 @@ def test_flop_counters_see_the_default_back_ends_layers():
         sum(counter.get_flop_counts()["SwinBackbone.stages.0.blocks.0.mlp"].values())
         == 2 * 196 * 8 * 64
     )
+
+
+def test_a_stage_that_never_runs_is_not_counted():
+    summary = info("mask_rcnn_swin_t_lite", (64, 64))
+    assert [part.name for part in summary.parts[1:5]] == ["stage 0", "stage 1", "stage 2", "neck"]
+    model = build_detector(load_config("mask_rcnn_swin_t_lite").model)
+    assert summary.parameters == sum(weight.numel() for weight in model.parameters()) < 16e6

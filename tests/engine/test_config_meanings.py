@@ -6,6 +6,7 @@ from copy import deepcopy
 import numpy as np
 import pytest
 import torch
+from mmengine.runner import ValLoop
 from PIL import Image
 
 from swin_det import Detector, InputError, SwinBackbone, evaluate, train
@@ -16,10 +17,13 @@ from swin_det.errors import MissingOpError
 from swin_det.export.writing import export
 from swin_det.inference.predict import predict
 from tests.datasets import annotation_file, edited_copy
-from tests.detectors import tiny_config
+from tests.detectors import tiny_config, with_channels
 from tests.helpers import NARROW
 
+from mmdet.registry import LOOPS
+
 pytestmark = pytest.mark.usefixtures("without_report")
+BOX_HEAD = "model.roi_head.bbox_head"
 
 
 @pytest.fixture
@@ -151,6 +155,8 @@ def test_each_set_gets_its_own_ap(has_two_metrics, trained, shapes, tmp_path):
             {"model.backbone": dict(_delete_=True, type="SwinTransformer", ape=False)},
             "SwinBackbone",
         ),
+        ({f"{BOX_HEAD}.loss_cls.class_weight": [1.0] * 3}, "class_weight.*the background"),
+        ({f"{BOX_HEAD}.loss_bbox.type": "CrossEntropyLoss"}, "cannot compute its loss"),
         ({"model.test_cfg.rcnn.nms.type": "nms_rotated"}, "nms_rotated needs a compiled"),
         ({"model.roi_head.bbox_roi_extractor.roi_layer.pool_mode": "max"}, "max.* needs a comp"),
     ],
@@ -174,10 +180,26 @@ def test_the_optimizer_still_lists_those_weights(run, tmp_path):
     assert len(saved["optimizer"]["param_groups"]) == len(saved["state_dict"])
 
 
-def test_mmsyncbn_and_mmengines_amp_run_in_one_cpu_process(run):
+def test_mmsyncbn_and_mmengines_amp_run_in_one_cpu_process(run, tmp_path):
     norm = {"model.neck.norm_cfg": dict(type="MMSyncBN", stats_mode="N")}
     options = norm | {"optim_wrapper.type": "AmpOptimWrapper"}
-    assert "coco/bbox_mAP" in run(tiny_config(), cfg_options=options, device="cpu")
+    run(tiny_config(), cfg_options=options, device="cpu")
+    saved = torch.load(tmp_path / "run/last.pth")
+    # Neither the dry run nor the check before a save counts as a batch.
+    assert saved["state_dict"]["neck.fpn_convs.0.bn.num_batches_tracked"] == 4
+    assert saved["optimizer"]["state"][0]["step"] == 4 and "loss_scaler" not in saved["optimizer"]
+
+
+def test_a_custom_loop_still_validates_in_tiles(run):
+    @LOOPS.register_module(force=True)
+    class CountingLoop(ValLoop):
+        def run_iter(self, idx, data_batch):
+            shapes_seen.append(data_batch["inputs"][0].shape)
+            super().run_iter(idx, data_batch)
+
+    shapes_seen, options = [], dict(tile=96, batch_size=16)
+    scores = run(tiny_config(), cfg_options={"val_cfg.type": "CountingLoop"}, **options)
+    assert shapes_seen == [(128, 128, 3)] * 5 and scores == run(tiny_config(), **options)
 
 
 @pytest.mark.slow
@@ -190,10 +212,8 @@ def test_other_channels_predict_and_export_as_they_train(
         pixels = np.asarray(Image.open(file))
         Image.fromarray(np.dstack([pixels, 255 - pixels[..., 0]])).save(file)
     cfg = tiny_config()
-    cfg.model.backbone.in_channels, cfg.model.test_cfg.rcnn.score_thr = channels, 0.0
-    cfg.model.data_preprocessor.update(bgr_to_rgb=False, mean=[114.0], std=[58.0])
-    for phase in ("train", "val", "test"):
-        cfg[f"{phase}_dataloader"].dataset.pipeline[0].color_type = color_type
+    with_channels(cfg, channels, color_type)
+    cfg.model.test_cfg.rcnn.score_thr = 0.0
     run(cfg, data=data, cfg_options={"val_evaluator.outfile_prefix": str(tmp_path / "val")})
 
     checkpoint, file = tmp_path / "run/last.pth", data / "val/0001.png"

@@ -12,12 +12,15 @@ from PIL import Image
 
 from swin_det import Detector, evaluate, train
 from swin_det.cli.main import main
-from swin_det.config.caps import cap_of, describe_cap, set_max_detections
+from swin_det.config.apply import apply
 from swin_det.config.image_size import set_image_size
+from swin_det.config.limits import describe_limit, max_detections_of
 from swin_det.config.loading import load_config
-from swin_det.engine.large_masks import _enlarge
 from swin_det.plugin.dataset import NamedCocoDataset
 from swin_det.plugin.shrinking import largest_size
+from swin_det.predictor.saved_model import SavedModel
+from swin_det.predictor.torch_predictor import TorchPredictor
+from swin_det.run_spec import RunSpec
 from tests.datasets import annotation_file, squares
 from tests.detectors import labelled_batch
 
@@ -25,7 +28,7 @@ pytestmark = pytest.mark.usefixtures("without_report")
 
 
 @pytest.mark.parametrize("scorer", ["pycocotools", "hotcoco"])
-def test_the_truth_scores_1_once_the_cap_is_lifted(scorer, tmp_path, capsys):
+def test_the_truth_scores_1_once_the_limit_is_lifted(scorer, tmp_path, capsys):
     file = str(annotation_file(squares(tmp_path, (200, 200), 150, 8), "val"))
     command = ["eval", file, file, "--json", "--scorer", scorer]
     assert main(command) == 0
@@ -38,7 +41,7 @@ def test_the_truth_scores_1_once_the_cap_is_lifted(scorer, tmp_path, capsys):
     assert [json.loads(scores)[key] for key in keys] == pytest.approx([1] * 3) and not warning
 
 
-def test_training_fits_the_caps_and_later_commands_keep_them(tiny, tmp_path, capsys):
+def test_training_fits_the_limits_and_later_commands_keep_them(tiny, tmp_path, capsys):
     data, run = squares(tmp_path / "data", (200, 200), 150, 8), tmp_path / "run"
     train(tiny, data=data, epochs=1, image_size=(200, 200), work_dir=run)
     log = capsys.readouterr().out
@@ -53,7 +56,7 @@ def test_training_fits_the_caps_and_later_commands_keep_them(tiny, tmp_path, cap
     assert "finds at most 40. Raise it with --max-detections 150" in capsys.readouterr().out
 
 
-def test_predict_names_the_cap_and_the_flag_lifts_it(trained, shapes, tmp_path, capsys):
+def test_predict_names_the_limit_and_the_flag_lifts_it(trained, shapes, tmp_path, capsys):
     command = ["predict", trained[0] / "last.pth", shapes / "val/0001.png", "--out", tmp_path]
     for flags, count in (["--score=0"], 20), (["--score=0", "--max-detections=150"], 150):
         assert main([*map(str, command), *flags]) == 0
@@ -64,19 +67,20 @@ def test_predict_names_the_cap_and_the_flag_lifts_it(trained, shapes, tmp_path, 
 
 
 @pytest.mark.parametrize(
-    ("name", "cap"), [("retinanet_swin_t", 2000), ("dino_swin_t", 900), ("mask2former_swin_t", 100)]
+    ("name", "limit"),
+    [("retinanet_swin_t", 2000), ("dino_swin_t", 900), ("mask2former_swin_t", 100)],
 )
-def test_a_model_of_queries_says_that_they_are_its_cap(name, cap):
-    set_max_detections(cfg := load_config(name), 2000)
-    assert cap_of(cfg.model) == cap
-    assert ("queries" in (describe_cap(cfg.model, 1500) or "")) == (cap < 2000)
+def test_a_model_of_queries_says_that_they_are_its_limit(name, limit):
+    cfg = apply(load_config(name), RunSpec(max_detections=2000))
+    assert max_detections_of(cfg.model) == limit
+    assert ("queries" in (describe_limit(cfg.model, 1500) or "")) == (limit < 2000)
 
 
 def test_masks_pasted_within_their_boxes_are_mmdets(trained, shapes, tmp_path, monkeypatch):
     checkpoint, results = trained[0] / "last.pth", []
     image = np.asarray(Image.open(shapes / "val/0001.png").resize((400, 300)))
     for limit in (2**27, 0):
-        monkeypatch.setattr("swin_det.engine.large_masks._MAX_CANVAS_BYTES", limit)
+        monkeypatch.setattr("swin_det.predictor.model_view._MAX_CANVAS_BYTES", limit)
         scores = evaluate(checkpoint, data=shapes, work_dir=tmp_path, out=tmp_path / "a.pkl")
         dumped = pickle.loads((tmp_path / "a.pkl").read_bytes())[0]["pred_instances"]["masks"]
         results.append((scores, len(dumped), Detector.load(checkpoint).predict(image, score=0.1)))
@@ -86,18 +90,23 @@ def test_masks_pasted_within_their_boxes_are_mmdets(trained, shapes, tmp_path, m
 
 
 def test_a_whole_image_head_predicts_at_the_size_that_it_sees():
-    (sample,) = labelled_batch([(100, 150)])["data_samples"]
+    (sample,) = (batch := labelled_batch([(100, 150)]))["data_samples"]
     sample.set_metainfo(dict(ori_shape=(2000, 3000), scale_factor=(0.05, 0.05)))
 
-    def predict(inputs, samples):
-        assert samples[0].ori_shape == (100, 150)
-        samples[0].pred_instances = found = sample.gt_instances[:1]
-        found.masks = found.masks.to_tensor(torch.bool, "cpu")
-        return samples
+    class Model(torch.nn.Module):
+        def test_step(self, batch):
+            (seen,) = batch["data_samples"]
+            assert seen.ori_shape == (100, 150)
+            seen.pred_instances = found = sample.gt_instances[:1]
+            found.masks = found.masks.to_tensor(torch.bool, "cpu")
+            return [seen]
 
-    found = _enlarge(predict, lambda masks, *_: list(masks), None, [sample])[0].pred_instances
+    (model := Model()).panoptic_head = torch.nn.Identity()
+    predictor = TorchPredictor(SavedModel(model, {}))
+    (result,) = predictor.predict_batch(batch, lambda masks, *_: list(masks))
+    found = result.pred_instances
     assert found.bboxes.tolist() == [[200, 240, 1200, 1400]] == [list(found.masks[0].box)]
-    assert sample.ori_shape == (2000, 3000)
+    assert result.ori_shape == sample.ori_shape == (2000, 3000)
 
 
 @pytest.mark.parametrize("as_rle", [False, True])

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,9 +11,11 @@ import torch
 from swin_det.engine.evaluate import evaluate
 from tests.engine.two_processes import VARIANTS
 from tests.helpers import assert_all_close
+from tests.manual import ROOT
 
 pytestmark = pytest.mark.slow
-ROOT = Path(__file__).parents[2]
+IN_SUITE = ["plain", "lite", "skipping"]
+IN_SWEEP = [name for name in VARIANTS if name not in IN_SUITE]
 
 
 def torchrun(*command, **options):
@@ -28,12 +29,20 @@ def torchrun(*command, **options):
     ).returncode
 
 
+def run_job(shapes, folder, *variants):
+    """Its folder, its exit status, and what each process saw."""
+    status = torchrun("-m", "tests.engine.two_processes", shapes, folder, *variants)
+    return folder, status, *(torch.load(folder / f"seen_{rank}.pth") for rank in (0, 1))
+
+
 @pytest.fixture(scope="module")
 def job(shapes, tmp_path_factory):
-    """Its folder, its exit status, and what each process saw."""
-    folder = tmp_path_factory.mktemp("job")
-    status = torchrun("-m", "tests.engine.two_processes", shapes, folder)
-    return folder, status, *(torch.load(folder / f"seen_{rank}.pth") for rank in (0, 1))
+    return run_job(shapes, tmp_path_factory.mktemp("job"), *IN_SUITE[1:])
+
+
+@pytest.fixture(scope="module")
+def other_job(shapes, tmp_path_factory):
+    return run_job(shapes, tmp_path_factory.mktemp("other_job"), *IN_SWEEP)
 
 
 def test_gradients_are_the_mean_of_the_batches_alone(job):
@@ -44,8 +53,11 @@ def test_gradients_are_the_mean_of_the_batches_alone(job):
         assert_all_close(first["together"], first["alone"])
 
 
-@pytest.mark.parametrize("name", VARIANTS)
-def test_both_end_with_the_same_weights(name, job):
+@pytest.mark.parametrize(
+    "name", [*IN_SUITE, *(pytest.param(name, marks=pytest.mark.sweep) for name in IN_SWEEP)]
+)
+def test_both_end_with_the_same_weights(name, request):
+    job = request.getfixturevalue("job" if name in IN_SUITE else "other_job")
     first, second = job[2][name], job[3][name]
     last_stage = 2 if name == "lite" else 3
     assert first["together"][f"backbone.stages.{last_stage}.blocks.0.mlp.fc1.weight"].any()

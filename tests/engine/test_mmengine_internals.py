@@ -11,10 +11,12 @@ import torch
 from mmengine import Config
 from mmengine.model import BaseModel, ImgDataPreprocessor
 from mmengine.runner import EpochBasedTrainLoop, IterBasedTrainLoop, Runner
+from mmengine.runner.loops import _update_losses
+from mmengine.structures import BaseDataElement
 
 import swin_det
-from swin_det.engine import config_bases, console
-from swin_det.engine.preprocessor import swaps_channels
+from swin_det.engine import console, mmengine_internals
+from swin_det.engine.mmengine_internals import swaps_channels
 
 LOADER = dict(
     dataset=[0.0, 1.0], sampler=dict(type="DefaultSampler"), collate_fn=dict(type="default_collate")
@@ -107,10 +109,22 @@ def test_the_validation_interval_follows_the_position(kind, runner):
 
 
 def test_config_bases_are_found_through_one_method(tmp_path):
-    parameters = inspect.signature(config_bases._find_in_mmengine).parameters
+    parameters = inspect.signature(mmengine_internals._find_in_mmengine).parameters
     assert list(parameters) == ["cfg_path", "filename"]
     (tmp_path / "mine.py").write_text("_base_ = 'swin_det::_base_/swin_parts.py'")
     assert Config.fromfile(tmp_path / "mine.py").swin_t.type == "SwinBackbone"
+    for base in (
+        "mmdet::_base_/default_runtime.py",
+        "mmdet::dino/dino-4scale_r50_8xb2-12e_coco.py",
+    ):
+        assert Config._get_cfg_path(base, "") == mmengine_internals._find_in_mmengine(base, "")
+
+
+def test_a_step_may_end_its_outputs_with_losses(runner):
+    loop, sample = runner().val_loop, BaseDataElement(found=1)
+    outputs = [sample, BaseDataElement(loss=dict(loss_cls=torch.tensor(2.0)))]
+    assert _update_losses(outputs, loop.val_loss)[0] == [sample]
+    assert loop.val_loss["loss_cls"].mean() == 2 and runner().test_loop.test_loss == {}
 
 
 @pytest.mark.parametrize("option", [{}, dict(bgr_to_rgb=True), dict(rgb_to_bgr=True)])
@@ -121,7 +135,7 @@ def test_the_preprocessor_says_whether_it_swaps_channels(option):
 
 
 def test_mmengine_still_needs_a_gpu_for_each_process():
-    """Once it does not, `engine/cpu_processes.py` can go."""
+    """Once it does not, the runner's own wrapping for CPUs can go."""
     assert "device_ids=[int(os.environ['LOCAL_RANK'])]" in inspect.getsource(Runner.wrap_model)
 
 

@@ -7,25 +7,26 @@ import pytest
 import torch
 
 from swin_det import Detector
-from swin_det.config.loading import load_config, nested_dicts
+from swin_det.config.loading import load_config
+from swin_det.config_dicts import nested_dicts
 from swin_det.engine.evaluate import evaluate
 from swin_det.engine.train import train
-from swin_det.plugin.checkpoint_hook import LastAndBestHook
+from swin_det.plugin.checkpointer import Checkpointer
 from tests.detectors import narrow_heads
-from tests.helpers import NARROW
+from tests.helpers import NARROW, one_and_sweep
 
 pytestmark = [pytest.mark.usefixtures("without_report"), pytest.mark.slow]
-FAMILIES = [
+FAMILIES = one_and_sweep(
+    "mask2former_swin_t",
     "faster_rcnn_swin_t",
     "retinanet_swin_t",
     "atss_swin_t",
     "sparse_rcnn_swin_t",
     "reppoints_swin_t",
     "dino_swin_t",
-    "mask2former_swin_t",
     "cascade_mask_rcnn_swin_l_3x",
     "htc_swin_l",
-]
+)
 
 
 def narrowed(name, folder):
@@ -67,7 +68,7 @@ def test_trains_a_step_and_predicts(name, amp, shapes, tmp_path, monkeypatch):
             if parameter.requires_grad:
                 parameter.register_hook(partial(gradients.__setitem__, key))
 
-    monkeypatch.setattr(LastAndBestHook, "before_train_epoch", record)
+    monkeypatch.setattr(Checkpointer, "before_train_epoch", record)
     found = {"val_evaluator.outfile_prefix": str(tmp_path / "found")}
     options = dict(data=shapes, epochs=1, image_size=(128, 100), seed=0, work_dir=tmp_path / "run")
     config = narrowed(name, tmp_path)
@@ -75,14 +76,13 @@ def test_trains_a_step_and_predicts(name, amp, shapes, tmp_path, monkeypatch):
 
     assert all(gradient.isfinite().all() for gradient in gradients.values())
     assert gradients["backbone.patch_embed.proj.weight"].any()
-    assert "coco/bbox_mAP" in scores
+    assert 0 <= scores["coco/bbox_mAP"] <= scores["coco/bbox_mAP_50"] <= 1
     assert '"bbox"' in (tmp_path / "found.bbox.json").read_text()
     assert torch.load(tmp_path / "run/last.pth", weights_only=True)["meta"]["iter"] == 1
     if not amp:
         again = {"test_evaluator.outfile_prefix": str(tmp_path / "again")}
-        evaluate(
-            config, tmp_path / "run/last.pth", data=shapes, work_dir=tmp_path, cfg_options=again
-        )
+        options = dict(data=shapes, work_dir=tmp_path, cfg_options=again)
+        assert evaluate(config, tmp_path / "run/last.pth", **options) == scores
         results = [(tmp_path / f"{run}.bbox.json").read_text() for run in ("found", "again")]
         assert results[0] == results[1]
         found = Detector.load(tmp_path / "run/last.pth").predict(shapes / "val/0001.png", score=0)

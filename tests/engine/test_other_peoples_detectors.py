@@ -11,11 +11,11 @@ from swin_det.errors import InputError
 from swin_det.weights.convert import convert
 from tests.datasets import edited_copy, for_each
 from tests.helpers import assert_all_close
+from tests.runs import FROZEN
 
 from mmdet.apis import DetInferencer, inference_detector, init_detector
 
 pytestmark = pytest.mark.usefixtures("without_report")
-FROZEN = {"optim_wrapper.optimizer.lr": 0.0}
 
 
 def weights_of(path):

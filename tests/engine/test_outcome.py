@@ -1,7 +1,6 @@
 """What a run leaves and says: its threshold, its table of epochs, its report and its output."""
 
 import csv
-import os
 import re
 import shlex
 import subprocess
@@ -9,17 +8,14 @@ import sys
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from swin_det import Detector, InputError, train
 from swin_det.cli.main import main
-from swin_det.config.loading import load_config
-from swin_det.config.workers import fit_workers
 from swin_det.evaluation import matches
 from swin_det.reporting.charts import confusion_chart
-from tests.test_released import RELEASED
+from tests.runs import RELEASED
 
 
 @given(st.lists(st.tuples(st.floats(2**-10, 1, width=32), st.booleans()), min_size=1))
@@ -88,17 +84,3 @@ def test_piped_output(trained, shapes, tmp_path):
     _, *advice = shlex.split(done.stdout.rpartition("Next: ")[2].splitlines()[0])
     advice[advice.index("PHOTOS")], advice[advice.index("found")] = shapes / "val", tmp_path
     assert "--score" in advice and main(list(map(str, advice))) == 0
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU gets more")
-@pytest.mark.parametrize(
-    ("cores", "processes", "workers"), [(1, 1, 0), (2, 1, 1), (64, 1, 2), (4, 4, 0)]
-)
-def test_workers_follow_the_cores(cores, processes, workers, monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(cores), raising=False)
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(processes))
-    cfg = load_config("mask_rcnn_swin_t_lite")
-    cfg.val_dataloader.num_workers = 5
-    fit_workers(cfg)
-    assert (cfg.train_dataloader.num_workers, cfg.val_dataloader.num_workers) == (workers, 5)
-    assert cfg.train_dataloader.persistent_workers == bool(workers)

@@ -9,6 +9,7 @@ from html.parser import HTMLParser
 
 import pytest
 
+from swin_det import Detector
 from swin_det.cli.main import main
 from swin_det.engine.evaluate import evaluate
 from swin_det.engine.train import train
@@ -115,6 +116,7 @@ def test_boxes_alone(shapes, tmp_path, capsys, without_report):
     scores = train("demo", data=data, epochs=1, work_dir=tmp_path / "run")
     assert "boxes alone" in capsys.readouterr().out
     assert "coco/bbox_mAP" in scores and "coco/segm_mAP" not in scores
+    assert Detector.load(tmp_path / "run/last.pth").predict(shapes / "val/0001.png").masks is None
     assert evaluate("demo", tmp_path / "run/last.pth", data=data, work_dir=tmp_path) == scores
     with pytest.raises(InputError, match="cannot train without masks"):
         train("mask2former_swin_t", data=data, work_dir=tmp_path)

@@ -7,7 +7,7 @@ from swin_det.config.loading import load_config
 from swin_det.engine.evaluate import evaluate
 from swin_det.engine.train import train
 from tests.detectors import narrow_heads
-from tests.helpers import NARROW
+from tests.helpers import NARROW, one_and_sweep
 
 NARROWED = {
     "model.backbone": NARROW | dict(init_cfg=None),
@@ -22,7 +22,8 @@ NARROWED = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["mask_rcnn_swin_t", "cascade_mask_rcnn_swin_t"])
+@pytest.mark.parametrize("name", one_and_sweep("mask_rcnn_swin_t", "cascade_mask_rcnn_swin_t"))
+@pytest.mark.usefixtures("without_report")
 def test_trains_and_is_scored(name, real_data, tmp_path):
     narrow_heads((cfg := load_config(name)).model)
     cfg.dump(config := tmp_path / "narrow.py")

@@ -16,42 +16,21 @@ from mmengine import Config
 
 from swin_det.cli.main import main
 from swin_det.data.shapes import write_shapes
-from swin_det.engine.console import ProgressHook
+from swin_det.engine.evaluate import evaluate
 from swin_det.engine.train import train
 from swin_det.errors import InputError, Stopped
 from swin_det.plugin import dataset
 from tests.datasets import edited_copy, first, for_each
+from tests.runs import ON_CPU, assert_same_run, load, signal_at
 
 pytestmark = pytest.mark.usefixtures("without_report")
 SLOW = pytest.mark.slow
-ON_CPU = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU's sums vary from run to run")
 WORKERS = {"train_dataloader.num_workers": 2, "train_dataloader.persistent_workers": True}
 BY_STEPS = {
     "train_cfg": dict(_delete_=True, type="IterBasedTrainLoop", max_iters=10, val_interval=6),
     "default_hooks.checkpoint": dict(by_epoch=False, interval=4),
     "log_processor.by_epoch": False,
 }
-
-
-def load(folder, name="last.pth"):
-    return torch.load(folder / name, weights_only=True)
-
-
-def assert_same_run(folder, other):
-    for name in ("last.pth", "best.pth"):
-        ours, theirs = load(folder, name), load(other, name)
-        assert ours["meta"]["iter"] == theirs["meta"]["iter"]
-        torch.testing.assert_close(ours["state_dict"], theirs["state_dict"], rtol=0, atol=0)
-    assert (folder / "metrics.json").read_text() == (other / "metrics.json").read_text()
-    assert load(folder)["history"]["scores"] == load(other)["history"]["scores"]
-
-
-def signal_at(patch, point, step, number=signal.SIGTERM):
-    def send(hook, runner, *args, **kwargs):
-        if runner.iter == step:
-            os.kill(os.getpid(), number)
-
-    patch.setattr(ProgressHook, point, send)
 
 
 @ON_CPU
@@ -183,7 +162,8 @@ def test_each_released_format_resumes(file, shapes, tmp_path, monkeypatch):
     released = torch.load(file, weights_only=True)
     Config(released["meta"]["cfg_dict"]).dump("released.py")
     shutil.copy(file, "last.pth")
-    assert "coco/segm_mAP" in train("released.py", work_dir=".", resume=True)
+    scores = train("released.py", work_dir=".", resume=True)
+    assert evaluate("last.pth", work_dir="test") == scores
     assert load(tmp_path)["optimizer"]["state"][0]["step"] == 2 * released["meta"]["iter"]
 
 

@@ -5,16 +5,16 @@ import shutil
 import pytest
 import torch
 
-from swin_det import InputError, evaluate, train
+from swin_det import Detector, InputError, evaluate, train
+from swin_det.config.loading import load_config
 from swin_det.config.model import class_layers
 from swin_det.errors import Stopped
 from swin_det.weights.class_rows import carry_rows, match_classes
 from tests.datasets import edited_copy
 from tests.detectors import build_detector, tiny_config
-from tests.engine.test_resuming import ON_CPU, assert_same_run, load, signal_at
+from tests.runs import FROZEN, ON_CPU, assert_same_run, load, signal_at
 
 pytestmark = pytest.mark.usefixtures("without_report")
-FROZEN = {"optim_wrapper.optimizer.lr": 0.0}
 
 
 def reversed_after_a_star(contents):
@@ -136,3 +136,36 @@ def test_it_resumes_without_its_start(name, recipe, shapes, tmp_path, monkeypatc
         assert_same_run(tmp_path / folder, tmp_path / "unbroken")
     optimizer = load(tmp_path / "run")["meta"]["cfg_dict"]["optim_wrapper"]["optimizer"]
     assert optimizer["lr"] < tiny_config("mask_rcnn_swin_t_finetune").optim_wrapper.optimizer.lr
+
+
+def test_testing_with_the_config_keeps_the_starts_box_coding(trained, shapes, tmp_path):
+    """No weight's shape shows it."""
+    cfg = load_config("demo")
+    cfg.model.roi_head.bbox_head.bbox_coder.target_stds = [0.5] * 4
+    cfg.dump(config := tmp_path / "other.py")
+    options = dict(data=shapes, work_dir=tmp_path)
+    start = trained[0] / "last.pth"
+    scores = train(config, start_from=start, epochs=1, cfg_options=FROZEN, **options)
+    assert evaluate(config, tmp_path / "last.pth", **options) == scores
+    assert evaluate(config, start, **options)["coco/bbox_mAP"] < scores["coco/bbox_mAP"]
+
+
+def test_a_config_with_mmdets_swin_takes_a_file_in_any_layout(shapes, tmp_path):
+    cfg = tiny_config()
+    del cfg.model.backbone["arch"]
+    cfg.model.backbone.type = "SwinTransformer"
+    cfg.dump(config := tmp_path / "stock.py")
+    weights = build_detector(cfg.model).state_dict()
+    extras = {
+        "data_preprocessor.mean": torch.ones(3),
+        "decoder.aux_reg_branches.0.bias": torch.ones(4),
+    }
+    torch.save(dict(state_dict=weights | extras), start := tmp_path / "start.pth")
+    options = dict(data=shapes, work_dir=tmp_path)
+    scores = train(config, start_from=start, epochs=1, cfg_options=FROZEN, **options)
+    after = load(tmp_path)["state_dict"]
+    assert after["backbone.patch_embed.proj.weight"].equal(
+        weights["backbone.patch_embed.projection.weight"]
+    )
+    assert evaluate(config, tmp_path / "last.pth", **options) == scores
+    assert len(Detector.load(start, config=config).classes) == 80

@@ -6,9 +6,12 @@ import pytest
 import torch
 from PIL import Image
 
+from swin_det.cli.main import main
 from swin_det.engine.evaluate import evaluate
 from swin_det.engine.train import train
 from swin_det.errors import InputError
+from tests.datasets import annotation_file, edited_copy
+from tests.runs import FROZEN
 
 pytestmark = pytest.mark.usefixtures("without_report")
 
@@ -34,7 +37,7 @@ def test_test_repeats_the_last_validation(trained):
 @pytest.mark.parametrize("name", ["last.pth", "best.pth"])
 def test_checkpoints_open_safely(trained, name):
     checkpoint = load(trained[0] / name)
-    assert checkpoint["format_version"] == 1
+    assert checkpoint["format_version"] == 2
     assert checkpoint["meta"]["dataset_meta"]["classes"] == ("disc", "square", "triangle")
     assert checkpoint["state_dict"]["roi_head.bbox_head.fc_cls.bias"].shape == (4,)
 
@@ -63,14 +66,49 @@ def test_a_checkpoint_of_another_model_is_refused(trained, shapes, tmp_path):
         )
 
 
-def test_a_new_run_keeps_the_earlier_checkpoints(trained, shapes, tmp_path):
+def test_a_new_run_keeps_the_earlier_checkpoints(trained, tiny, shapes, tmp_path):
     shutil.copy(trained[0] / "best.pth", tmp_path)
-    train("demo", data=shapes, epochs=1, work_dir=tmp_path)
+    train(tiny, data=shapes, epochs=1, work_dir=tmp_path)
     (kept,) = tmp_path.glob("before_*/best.pth")
     assert kept.read_bytes() == (trained[0] / "best.pth").read_bytes()
 
 
-def test_auto_scale_lr(shapes, tmp_path):
-    train("demo", data=shapes, epochs=1, batch_size=2, auto_scale_lr=True, work_dir=tmp_path)
+def test_auto_scale_lr_reaches_the_optimizer(tiny, shapes, tmp_path):
+    train(tiny, data=shapes, epochs=1, auto_scale_lr=True, work_dir=tmp_path)
     group = load(tmp_path / "last.pth")["optimizer"]["param_groups"][0]
     assert group["initial_lr"] == pytest.approx(1e-3 * 2 / 16)
+
+
+@pytest.mark.parametrize("has_validation_file", [True, False])
+def test_every_road_gives_one_score(has_validation_file, trained, shapes, tmp_path, capsys):
+    data, run = shapes, tmp_path / "run"
+    images = shapes / "val"
+    if not has_validation_file:
+        data = shutil.copytree(shapes / "train", tmp_path / "data")
+        images = shutil.copy(annotation_file(shapes, "train"), data / "result.json").parent
+    options = dict(data=data, epochs=1, image_size=(160, 144), cfg_options=FROZEN)
+    scores = train("demo", start_from=trained[0] / "last.pth", work_dir=run, **options)
+    assert scores["coco/segm_mAP"] > 0.2
+    for config in (None, "demo"):
+        assert evaluate(config, run / "last.pth", data=data, work_dir=tmp_path / "test") == scores
+
+    assert main(["predict", f"{run}/last.pth", str(images), "--score=0.05", f"--out={run}"]) == 0
+    capsys.readouterr()
+    assert main(["eval", "--data", str(data), f"{run}/results.json", "--json"]) == 0
+    printed, told = capsys.readouterr()
+    assert json.loads(printed) == pytest.approx(scores, abs=5.1e-4)  # which are rounded
+    assert ("the 2 of its 8 images that training holds out" in told) != has_validation_file
+
+
+def test_the_batch_size_does_not_change_a_score(trained, shapes, tmp_path):
+    def cut_first_image(contents):
+        contents["images"][0]["height"] = 70
+
+    data = edited_copy(shapes, tmp_path / "data", cut_first_image, splits=["val"])
+    Image.open(data / "val/0001.png").crop((0, 0, 128, 70)).save(data / "val/0001.png")
+    found = []
+    for batch_size in (1, 4):
+        options = dict(data=data, work_dir=tmp_path, out=tmp_path / "found.pkl")
+        evaluate(trained[0] / "last.pth", batch_size=batch_size, **options)
+        found.append(pickle.loads(options["out"].read_bytes())[0]["pred_instances"]["scores"])
+    assert len(found[0]) and found[0].equal(found[1])

@@ -12,6 +12,7 @@ from swin_det.engine.console import ProgressHook
 from swin_det.engine.seeding import seed_step
 from swin_det.engine.train import train
 from tests.detectors import tiny_config
+from tests.helpers import speed_up_mmengine
 
 VARIANTS = {
     "plain": ("demo", {}),
@@ -70,11 +71,13 @@ def die_in_second_epoch(hook, runner, **_):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-def main(data, folder):
+def main(data, folder, names):
+    speed_up_mmengine(setattr)
     rank, results, written = int(os.environ["RANK"]), {}, []
     record_writes(folder / "runs", written)
     options = dict(data=data, epochs=2, seed=0, launcher="pytorch")
-    for name, (config, changes) in VARIANTS.items():
+    for name in ("plain", *names):
+        config, changes = VARIANTS[name]
         observe(results.setdefault(name, {}))
         tiny_config(config).dump(file := folder / f"{name}_{rank}.py")
         changes = changes | {"optim_wrapper.clip_grad": None}
@@ -88,4 +91,4 @@ def main(data, folder):
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
+    main(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:])

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -6,7 +7,9 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from swin_det.cli.main import main
-from swin_det.data.annotations import read_annotations
+from swin_det.data.geometry.objects import Annotation
+from swin_det.data.labels.annotations import read_annotations
+from swin_det.data.labels.holdout import divide
 from swin_det.errors import InputError
 from swin_det.evaluation.coco import FIGURES, SCORERS, score_detections
 from swin_det.evaluation.matches import find_mistakes
@@ -114,7 +117,7 @@ def test_mistakes_worked_by_hand(tmp_path):
         box(1, 120, score=0.1),  # too weak to count
     ]
     truth = read_annotations(write(tmp_path / "truth.json", contents))
-    found = [item | dict(segmentation=None) for item in found]
+    found = [Annotation(**item) for item in found]
     mistakes = find_mistakes(score_detections(truth, found, ("a", "b"), ["bbox"]))
     assert mistakes.threshold == 0.35  # midway between the last to keep and the first to drop
     assert mistakes.rates.scores.tolist() == [0.9, 0.8, 0.7, 0.6, 0.1]
@@ -127,3 +130,24 @@ def test_mistakes_worked_by_hand(tmp_path):
     assert mistakes.confusion.tolist() == [[1, 1, 0], [0, 1, 1], [0, 1, 0]]
     assert mistakes.by_image == {1: 3, 2: 0}
     assert mistakes.lowest_iou == {1: pytest.approx(8 / 12), 2: 1}
+
+
+def test_data_is_scored_on_its_hold_out_and_truth_as_a_whole(shapes, tmp_path, capsys):
+    truth = shutil.copy(annotation_file(shapes, "train"), tmp_path / "result.json")
+    held_out = divide(read_annotations(truth), covers_classes=True)["val"].instances
+    perfect = [item.to_coco() | dict(score=1) for item in held_out]
+    results = str(write(tmp_path / "found.json", perfect))
+
+    def box_ap(*arguments):
+        assert main(["eval", *map(str, arguments), results, "--json"]) == 0
+        printed, told = capsys.readouterr()
+        return json.loads(printed)["coco/bbox_mAP"], told
+
+    ap, told = box_ap("--data", tmp_path)
+    assert ap == pytest.approx(1) and "the 2 of its 8 images that training holds out" in told
+    for whole in ([tmp_path], [truth], ["--data", tmp_path, "--val-file", truth]):
+        ap, told = box_ap(*whole)
+        assert ap < 0.5 and not told
+    truth.rename(tmp_path / "instances_val2017.json")  # as in a download of COCO's val2017 alone
+    ap, told = box_ap("--data", tmp_path)
+    assert ap < 0.5 and "All images" in told

@@ -16,10 +16,11 @@ from swin_det.cli.main import main
 from swin_det.export import end_to_end
 from swin_det.export.tracing import _traced
 from swin_det.export.writing import export
-from swin_det.inference.pixels import PixelReader
+from swin_det.predictor.pixels import PixelReader
 from tests.detectors import tiny_config
-from tests.inference.test_predict import assert_same, results
-from tests.test_docs import examples
+from tests.helpers import one_and_sweep
+from tests.manual import examples
+from tests.predictions import assert_same, results
 
 import mmcv
 
@@ -122,12 +123,12 @@ def test_what_a_file_cannot_do(file, photo, tmp_path, capsys):
 @pytest.mark.usefixtures("without_report")
 @pytest.mark.parametrize(
     ("name", "part"),
-    [
+    one_and_sweep(
         ("cascade_mask_rcnn_swin_t", "detector"),
         ("cascade_mask_rcnn_swin_t", "end-to-end"),
         ("mask_rcnn_swin_t_lite", "end-to-end"),
         ("faster_rcnn_swin_t", "end-to-end"),
-    ],
+    ),
 )
 def test_other_detectors(name, part, shapes, tmp_path):
     tiny_config(name).dump(tmp_path / "tiny.py")

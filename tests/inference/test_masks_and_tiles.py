@@ -4,15 +4,16 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 from pycocotools import mask as rle
 
-from swin_det.data.patches import Patch
-from swin_det.data.seams import join
-from swin_det.data.tiles import cover
-from swin_det.inference.detections import Detections, Instance
+from swin_det.data.geometry.cropped_mask import CroppedMask
+from swin_det.data.geometry.objects import Detection
+from swin_det.data.geometry.seams import join
+from swin_det.data.geometry.tiles import cover
+from swin_det.predictor.detections import Detections
 
 
 @given(arrays(bool, array_shapes(min_dims=2, max_dims=2, max_side=7)))
 def test_a_patch_is_its_mask(mask):
-    patch = Patch.of(mask)
+    patch = CroppedMask.of(mask)
     encoded = rle.encode(np.asfortranarray(mask, np.uint8))
     assert patch.to_rle(*mask.shape)["counts"] == encoded["counts"].decode()
     assert np.array_equal(patch.within(-2, 1, 9, 8), np.pad(mask, 9)[10:17, 7:18])
@@ -40,9 +41,9 @@ def test_what_a_perfect_detector_sees_in_tiles_joins_to_the_whole(seed, side, wi
             masks.append(((y - row) / a) ** 2 + ((x - column) / b) ** 2 <= 1)
 
     def detect(left, top, right, bottom):
-        patches = [Patch.of(mask[top:bottom, left:right]) for mask in masks]
+        patches = [CroppedMask.of(mask[top:bottom, left:right]) for mask in masks]
         return [
-            Instance(np.array(p.box), 0.9, 0, p if with_masks else None)
+            Detection(np.array(p.box), 0.9, 0, p if with_masks else None)
             for p in patches
             if p.pixels.size
         ]
@@ -50,7 +51,7 @@ def test_what_a_perfect_detector_sees_in_tiles_joins_to_the_whole(seed, side, wi
     tiles = cover(300, 400, side)
     joined = join(tiles, [detect(*tile) for tile in tiles])
     assert sorted(item.box.tolist() for item in joined) == sorted(
-        list(Patch.of(m).box) for m in masks
+        list(CroppedMask.of(m).box) for m in masks
     )
     if with_masks:
         found = Detections.of(joined, ["a"], (300, 400), has_masks=True).masks

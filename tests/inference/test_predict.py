@@ -13,11 +13,10 @@ from PIL import Image
 from pycocotools import mask as rle
 
 from swin_det import Detector, InputError, evaluate
-from swin_det.cli.main import main
-from swin_det.data.images import read_image
+from swin_det.data.media.images import read_image
 from swin_det.evaluation.results_file import score
-from tests.data.test_video import write_source
-from tests.datasets import annotation_file
+from tests.datasets import annotation_file, write_source
+from tests.predictions import assert_same, results, run
 
 
 @pytest.fixture(scope="module")
@@ -28,20 +27,6 @@ def checkpoint(trained):
 @pytest.fixture(scope="module")
 def detector(checkpoint):
     return Detector.load(checkpoint)
-
-
-def run(checkpoint, *arguments):
-    return main(["predict", *map(str, (checkpoint, *arguments))])
-
-
-def results(folder):
-    return json.loads((folder / "results.json").read_text())
-
-
-def assert_same(found, expected):
-    assert found.class_names == expected.class_names != []
-    np.testing.assert_allclose(found.boxes, expected.boxes, atol=1e-2)
-    assert (found.masks != expected.masks).mean() < 1e-4
 
 
 def test_results_score_as_test_does(checkpoint, shapes, tmp_path):
@@ -167,7 +152,7 @@ def test_images_are_let_go(checkpoint, trained, tmp_path, monkeypatch):
         photos.append(weakref.ref(pixels := read_image(*arguments)))
         return pixels
 
-    monkeypatch.setattr("swin_det.inference.pixels.read_image", read)
+    monkeypatch.setattr("swin_det.predictor.pixels.read_image", read)
     run(checkpoint, trained[0] / "shapes/val", "--out", tmp_path, "--batch-size=2")
     assert len(alive) == 40 and max(alive) <= 4
 
@@ -231,7 +216,7 @@ def test_an_interrupted_run_keeps_what_is_done(number, checkpoint, shapes, tmp_p
             os.kill(os.getpid(), number)
         return read_image(path, *more)
 
-    monkeypatch.setattr("swin_det.inference.pixels.read_image", read)
+    monkeypatch.setattr("swin_det.predictor.pixels.read_image", read)
     assert run(checkpoint, shapes / "val", "--out", tmp_path, "--score=0.1") == 130
     assert {record["file_name"] for record in results(tmp_path)} == {"0001.png", "0002.png"}
 
@@ -268,3 +253,18 @@ def test_each_thread_gets_its_own_threshold(detector, shapes):
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(count, scores)) == expected * 10
     assert expected[0] > expected[1]
+
+
+def test_the_model_is_never_changed(detector, shapes, monkeypatch):
+    model = detector._predictor.model
+
+    def state():
+        return [(type(m), set(vars(m)), repr(vars(m).get("test_cfg"))) for m in model.modules()]
+
+    monkeypatch.setattr("swin_det.predictor.model_view._MAX_CANVAS_BYTES", 0)
+    before, during = state(), []
+    with model.roi_head.mask_head.conv_logits.register_forward_hook(
+        lambda *_: during.append(state())
+    ):
+        found = detector.predict(shapes / "val/0001.png", score=0, max_detections=30, nms_iou=0.9)
+    assert len(found) == 30 and during == [before] == [state()]

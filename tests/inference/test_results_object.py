@@ -11,11 +11,11 @@ from PIL import Image
 from torchvision.ops import box_iou
 
 from swin_det import Detections, Detector, InputError
-from swin_det.data.patches import Patch
-from swin_det.data.tiles import Instance
-from tests.data.test_video import write_source
-from tests.inference.test_predict import assert_same
-from tests.test_docs import examples
+from swin_det.data.geometry.cropped_mask import CroppedMask
+from swin_det.data.geometry.objects import Detection
+from tests.datasets import write_source
+from tests.manual import examples
+from tests.predictions import assert_same
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +33,9 @@ def found():
     """Forty squares in a row, of which every fourth is a cat."""
     square = np.ones((9, 9), bool)
     items = [
-        Instance(np.array([x, 30, x + 9, 39]), 1 - x / 1000, int(x % 40 > 0), Patch(square, x, 30))
+        Detection(
+            np.array([x, 30, x + 9, 39]), 1 - x / 1000, int(x % 40 > 0), CroppedMask(square, x, 30)
+        )
         for x in range(0, 400, 10)
     ]
     return Detections.of(items, ["cat", "dog"], (50, 400), has_masks=True)

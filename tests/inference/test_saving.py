@@ -11,16 +11,15 @@ from hypothesis import given
 from hypothesis.extra.numpy import array_shapes, arrays
 from PIL import Image
 
-from swin_det import train
-from swin_det.data.media import find_media
-from swin_det.data.outlines import joined, polygons_of
-from swin_det.data.patches import Patch
-from swin_det.data.tiles import Instance
-from swin_det.inference.detections import Detections
+from swin_det import Detector, train
+from swin_det.data.geometry.cropped_mask import CroppedMask
+from swin_det.data.geometry.objects import Detection
+from swin_det.data.geometry.outlines import joined, polygons_of
+from swin_det.data.media.files import find_media
 from swin_det.inference.saving import saving_labels
-from tests.data.test_formats import splits
-from tests.data.test_video import write_source
-from tests.inference.test_predict import results, run
+from swin_det.predictor.detections import Detections
+from tests.datasets import checked_splits, write_source
+from tests.predictions import results, run
 
 SETS = ["coco", "yolo", "labelme"]
 CLASSES = ["=1+1", "no", "café, au lait", "unused"]
@@ -28,11 +27,11 @@ SIZE = (120, 160)
 
 
 def drawn(polygons, size):
-    return in_full(Patch.decode([each.ravel().tolist() for each in polygons], *size), size)
+    return in_full(CroppedMask.decode([each.ravel().tolist() for each in polygons], *size), size)
 
 
 def in_full(patch, size=SIZE):
-    return Detections.of([Instance(np.zeros(4), 1, 0, patch)], ["a"], size, True).masks[0]
+    return Detections.of([Detection(np.zeros(4), 1, 0, patch)], ["a"], size, True).masks[0]
 
 
 def iou(mask, other):
@@ -49,8 +48,8 @@ def hard_masks():
 
 def save(folder, has_masks=True):
     """Two images of one name, of which the second has nothing."""
-    patches = [Patch.of(mask) for mask in hard_masks()]
-    items = [Instance(np.array(p.box), 0.9 - n / 10, n, p) for n, p in enumerate(patches)]
+    patches = [CroppedMask.of(mask) for mask in hard_masks()]
+    items = [Detection(np.array(p.box), 0.9 - n / 10, n, p) for n, p in enumerate(patches)]
     pixels = np.zeros((*SIZE, 3), np.uint8)
     (folder / "in").mkdir()
     for name in ("a.jpg", "a.png"):
@@ -63,7 +62,7 @@ def save(folder, has_masks=True):
 
 @given(arrays(bool, array_shapes(min_dims=2, max_dims=2, max_side=9)).filter(np.any))
 def test_polygons_draw_their_mask(mask):
-    polygons = polygons_of(Patch.of(mask))
+    polygons = polygons_of(CroppedMask.of(mask))
     assert iou(drawn(polygons, mask.shape), mask) >= 0.98
     assert iou(drawn([joined(polygons)], mask.shape), mask) >= 0.98
 
@@ -72,15 +71,15 @@ def test_polygons_draw_their_mask(mask):
 @pytest.mark.parametrize("name", SETS)
 def test_check_reads_the_same_objects(name, has_masks, tmp_path):
     items = save(tmp_path, has_masks)
-    (labels,) = splits(tmp_path / name)
+    (labels,) = checked_splits(tmp_path / name)
     assert len(labels.images) == 2
-    assert [labels.categories[each["category_id"]] for each in labels.instances] == CLASSES[:3]
+    assert [labels.categories[each.category_id] for each in labels.instances] == CLASSES[:3]
     for record, item, mask in zip(labels.instances, items, hard_masks(), strict=True):
-        corners = np.reshape(record["bbox"], (2, 2)).cumsum(0).ravel()
+        corners = np.reshape(record.bbox, (2, 2)).cumsum(0).ravel()
         np.testing.assert_allclose(corners, item.box, atol=1 if has_masks else 0.01)
-        assert bool(record["segmentation"]) == has_masks
+        assert bool(record.segmentation) == has_masks
         if has_masks:
-            assert iou(in_full(Patch.decode(record["segmentation"], *SIZE)), mask) >= 0.97
+            assert iou(in_full(CroppedMask.decode(record.segmentation, *SIZE)), mask) >= 0.97
 
 
 @pytest.mark.parametrize("name", ["coco", "yolo"])
@@ -116,10 +115,12 @@ def test_predict_save_check_and_train(trained, tiny, shapes, tmp_path, capsys):
     assert all(f"{name} | {n} |" in " ".join(printed.split()) for name, n in counts.items())
     assert "images/s" in printed
     for name in SETS:
-        (labels,) = splits(out / name)
+        (labels,) = checked_splits(out / name)
         assert f"Images: {len(labels.images)}." in printed
-        assert Counter(labels.categories[i["category_id"]] for i in labels.instances) == counts
-        assert "coco/segm_mAP" in train(tiny, data=out / name, epochs=1, work_dir=tmp_path / name)
+        assert Counter(labels.categories[i.category_id] for i in labels.instances) == counts
+        scores = train(tiny, data=out / name, epochs=1, work_dir=tmp_path / name)
+        assert scores["coco/segm_mAP"] is not None
+        assert set(Detector.load(tmp_path / name / "last.pth").classes) >= counts.keys()
 
 
 def test_corrected_labels_are_not_overwritten(trained, shapes, tmp_path):

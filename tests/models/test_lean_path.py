@@ -17,6 +17,7 @@ from tests.helpers import (
     GRADIENT_TOLERANCE,
     assert_all_close,
     narrow_trunk,
+    one_and_sweep,
     outputs_and_gradients,
     randomized,
     weighted_sum,
@@ -133,7 +134,9 @@ def test_a_thousand_sizes_leave_a_bounded_cache(monkeypatch):
 
 @pytest.mark.parametrize(
     ("train", "backend", "depths"),
-    [(True, "aot_eager", (2, 1)), (False, "aot_eager", (2, 1)), (True, "inductor", (1,))],
+    one_and_sweep(
+        (False, "aot_eager", (2, 1)), (True, "aot_eager", (2, 1)), (True, "inductor", (1,))
+    ),
 )
 @pytest.mark.slow
 def test_compiles_whole_and_once_for_all_sizes(train, backend, depths):

@@ -1,5 +1,6 @@
 """Compile the Triton kernels for two GPUs, with none at hand. The interpreter must be off."""
 
+import sys
 from itertools import product
 
 import torch
@@ -32,8 +33,8 @@ def compile_kernel(kernel, capability, dtype, fixed):
 
 if __name__ == "__main__":
     kernels = (triton_kernels.forward, triton_kernels.backward)
-    variants = [("fp32", 7), ("fp16", 7), ("bf16", 7), ("bf16", 12)]
+    variants = [argument.split(",") for argument in sys.argv[1:]]  # each a dtype and a window
     for kernel, capability, (dtype, side) in product(kernels, (80, 90), variants):
-        compiled = compile_kernel(kernel, capability, dtype, constants((side, side), 3, 32))
+        compiled = compile_kernel(kernel, capability, dtype, constants((int(side),) * 2, 3, 32))
         assert compiled.asm["cubin"]
         assert compiled.metadata.shared <= SHARED_MEMORY

@@ -17,6 +17,7 @@ from tests.helpers import (
     assert_all_close,
     assert_close,
     narrow_trunk,
+    one_and_sweep,
     outputs_and_gradients,
     weighted_sum,
 )
@@ -25,6 +26,10 @@ needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="Triton is not
 FAST = [
     pytest.param(sdpa, id="sdpa"),
     pytest.param(triton_attention, id="triton", marks=[needs_triton, pytest.mark.slow]),
+]
+FAST_WITH_TRITON_IN_SWEEP = [
+    FAST[0],
+    pytest.param(triton_attention, id="triton", marks=[needs_triton, pytest.mark.sweep]),
 ]
 
 
@@ -41,7 +46,13 @@ def run(backend, inputs, window, shifted, scale=0.3):
     return output, torch.autograd.grad(weighted_sum([output]), given)
 
 
-@pytest.mark.parametrize("backend", FAST)
+def assert_equals_the_reference(backend, inputs, window, shifted, scale=0.3):
+    actual, expected = (run(each, inputs, window, shifted, scale) for each in (backend, reference))
+    assert_close(actual[0], expected[0])
+    assert_all_close(actual[1], expected[1], GRADIENT_TOLERANCE)
+
+
+@pytest.mark.parametrize("backend", FAST_WITH_TRITON_IN_SWEEP)
 @settings(max_examples=15)
 @given(
     batch=st.integers(1, 2),
@@ -58,10 +69,7 @@ def test_equals_the_reference(
     backend, batch, size, window, shifted, heads, head_width, like_a_large_input
 ):
     inputs = random_inputs(batch, size, window, heads, head_width)
-    output, gradients = run(backend, inputs, window, shifted)
-    expected, expected_gradients = run(reference, inputs, window, shifted)
-    assert_close(output, expected)
-    assert_all_close(gradients, expected_gradients, GRADIENT_TOLERANCE)
+    assert_equals_the_reference(backend, inputs, window, shifted)
 
 
 @pytest.mark.parametrize("backend", FAST)
@@ -73,9 +81,7 @@ def test_unusual_inputs(backend, case, monkeypatch):
     inputs = [qkv.transpose(1, 2) if case == "strided" else qkv, qkv_bias, table]
     inputs[1] = None if case == "no qkv bias" else qkv_bias
     scale = 30.0 if case == "logits past the mask" else 0.3
-    actual, expected = (run(each, inputs, (4, 5), True, scale) for each in (backend, reference))
-    assert_close(actual[0], expected[0])
-    assert_all_close(actual[1], expected[1], GRADIENT_TOLERANCE)
+    assert_equals_the_reference(backend, inputs, (4, 5), True, scale)
 
 
 @pytest.fixture
@@ -103,10 +109,12 @@ def interpreter_knows_bf16(monkeypatch):
 
 @pytest.mark.usefixtures("interpreter_knows_bf16")
 @pytest.mark.parametrize("backend", FAST)
-@pytest.mark.parametrize("window", [(7, 7), (12, 12)])
+@pytest.mark.parametrize("side", one_and_sweep(7, 12))
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_16_bit_inputs_are_right_to_a_few_roundings(backend, window, dtype):
-    qkv, qkv_bias, table = random_inputs(1, (13, 16), window, heads=2, head_width=32)
+def test_16_bit_inputs_are_right_to_a_few_roundings(backend, side, dtype):
+    qkv, qkv_bias, table = random_inputs(
+        1, (13, 16), window := (side, side), heads=2, head_width=32
+    )
     narrow = [qkv.to(dtype), qkv_bias.to(dtype).float(), table]
     output, gradients = run(backend, narrow, window, True, 32**-0.5)
     expected = run(reference, [tensor.float() for tensor in narrow], window, True, 32**-0.5)
@@ -129,9 +137,11 @@ def test_a_whole_trunk_on_triton():
 
 @needs_triton
 @pytest.mark.slow
-def test_kernels_compile_for_sm_80_and_sm_90():
+@pytest.mark.parametrize("variants", one_and_sweep("fp16,7", "fp32,7 bf16,7 bf16,12"))
+def test_kernels_compile_for_sm_80_and_sm_90(variants):
     compiling = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    subprocess.run([sys.executable, "-m", "tests.ops.compile_kernels"], env=compiling, check=True)
+    command = [sys.executable, "-m", "tests.ops.compile_kernels", *variants.split()]
+    subprocess.run(command, env=compiling, check=True)
 
 
 @needs_triton

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from swin_det import SwinBackbone
+from tests.helpers import NARROW
 
 from mmdet.models.backbones import SwinTransformer
 from mmdet.registry import MODELS
@@ -104,3 +105,17 @@ def test_official_names():
     assert (official.position_embedding, official.with_cp) == ("learned", True)
     with pytest.raises(ValueError, match="embed_dims=48 and embed_dim=24"):
         SwinBackbone(embed_dims=48, embed_dim=24)
+
+
+@pytest.mark.parametrize("frozen_stages", [-1, 4])
+def test_pruning_leaves_out_only_what_never_runs(frozen_stages):
+    options = NARROW | dict(out_indices=(0, 2), drop_path_rate=0.5, frozen_stages=frozen_stages)
+    whole, pruned = (SwinBackbone(**options, prune_unused_stages=each) for each in (False, True))
+    pruned.load_state_dict(whole.state_dict())
+    gone = whole.state_dict().keys() - pruned.state_dict().keys()
+    assert {name[:10] for name in gone} == {"stages.2.d", "stages.3.b"}
+    images, outputs = torch.randn(4, 3, 40, 40), []
+    for model in (whole, pruned):  # in training, where stochastic depth must be as it was
+        torch.manual_seed(0)
+        outputs.append(model(images))
+    torch.testing.assert_close(*outputs, rtol=0, atol=0)

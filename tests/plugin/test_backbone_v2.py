@@ -111,6 +111,15 @@ def as_official(weights):
     return {rename(name): value for name, value in weights.items()}
 
 
+def as_simmim(weights):
+    """Microsoft's SimMIM wraps the Swin, and has an older name for its bias MLP."""
+    swin = {k.replace("cpb_mlp", "rpe_mlp"): v for k, v in as_official(weights).items()}
+    swin = {name: value for name, value in swin.items() if not name.startswith("head")}
+    return prefixed(swin | dict(mask_token=torch.zeros(1, 1, WIDTH)), "encoder.") | {
+        "decoder.0.weight": torch.zeros(3072, 8 * WIDTH, 1, 1)
+    }
+
+
 def as_mmpretrain(weights):
     """A merge opens the next stage, as in timm, and reads its cells in the order of mmcv's."""
     names = {"layers.": "stages.", ".attn.": ".attn.w_msa.", "embed.proj.": "embed.projection."}
@@ -129,7 +138,7 @@ def as_mmpretrain(weights):
     return result
 
 
-@pytest.mark.parametrize("layout", [dict, as_official, as_mmpretrain])
+@pytest.mark.parametrize("layout", [dict, as_official, as_simmim, as_mmpretrain])
 @pytest.mark.parametrize("window", [4, 6])
 @torch.no_grad()
 def test_timms_outputs_from_each_layout_at_any_window(layout, window, tmp_path):

@@ -6,13 +6,14 @@ import pytest
 import torch
 
 from swin_det import Detector
-from swin_det.config.loading import load_config, nested_dicts
+from swin_det.config.loading import load_config
+from swin_det.config_dicts import nested_dicts
 from swin_det.ops import winograd
 from swin_det.plugin import fast_heads
 from swin_det.plugin.detectors import plain_name
 from tests.detectors import build_detector, labelled_batch, narrow_heads
 from tests.helpers import GRADIENT_TOLERANCE, NARROW, assert_all_close, assert_close
-from tests.test_released import RELEASED
+from tests.runs import RELEASED
 
 
 @pytest.fixture(params=["mask_rcnn_swin_t", "cascade_mask_rcnn_swin_t", "htc_swin_l"])
@@ -90,4 +91,4 @@ def test_a_head_that_we_do_not_know_is_left_alone():
 
 def test_a_released_checkpoint_gets_the_fast_parts_and_pickles():
     detector = pickle.loads(pickle.dumps(Detector.load(RELEASED / "run/best.pth")))
-    assert type(detector._finder.model.rpn_head) is fast_heads.AcceleratedRPNHead
+    assert type(detector._predictor.model.rpn_head) is fast_heads.AcceleratedRPNHead

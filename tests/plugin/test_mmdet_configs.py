@@ -9,7 +9,7 @@ from mmengine.optim import build_optim_wrapper
 from torch import nn
 
 from swin_det.weights.layouts import split_at
-from tests.helpers import assert_all_close, randomized
+from tests.helpers import assert_all_close, one_and_sweep, randomized
 
 import mmdet
 from mmdet.registry import MODELS
@@ -17,10 +17,10 @@ from mmdet.registry import MODELS
 CONFIGS = Path(mmdet.__file__).parent / ".mim" / "configs"
 
 
-def distinct_swin_configs():
+def distinct_swin_configs(folders):
     """Many configs share a backbone and its optimizer rules."""
     distinct = {}
-    for path in sorted(CONFIGS.rglob("*.py")):
+    for path in sorted(CONFIGS.glob(f"{folders}/*.py")):
         if "swin" in str(path.relative_to(CONFIGS)):
             cfg = Config.fromfile(path, import_custom_modules=False)
             if cfg.model.get("backbone", {}).get("type") == "SwinTransformer":
@@ -43,8 +43,9 @@ def rates_and_decays(backbone, rules):
 
 
 @pytest.mark.slow
-def test_same_outputs_and_weight_decay():
-    configs = distinct_swin_configs()
+@pytest.mark.parametrize("folders", one_and_sweep("rtmdet", "**"))
+def test_same_outputs_and_weight_decay(folders):
+    configs = distinct_swin_configs(folders)
     assert {4, 5} == {len(backbone.depths) for _, backbone, _ in configs}
     images = torch.randn(1, 3, 70, 50)
     for name, backbone, rules in configs:

@@ -10,7 +10,7 @@ from mmengine.structures import PixelData
 
 from swin_det import SwinBackbone
 from tests.helpers import NARROW
-from tests.test_docs import examples
+from tests.manual import examples
 
 
 @pytest.mark.slow

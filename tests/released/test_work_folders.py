@@ -2,13 +2,18 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from swin_det import train
+from swin_det.weights.checkpoint import read_checkpoint
+from swin_det.weights.format_1 import run_spec_in
 from tests.released import work_folders
 from tests.released.work_folders import RUNS
+from tests.runs import FROZEN
 
 pytestmark = pytest.mark.usefixtures("without_report", "in_a_copy")
 RELEASE = Path(__file__).with_name("c379106")
@@ -61,3 +66,40 @@ def test_resume(name):
     np.testing.assert_allclose(found["weight_norms"], expected["weight_norms"], rtol=1e-3)
     assert found["metrics"] == expected["metrics"]
     assert not list(Path(name).glob("before_*"))
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_test_with_the_config(name):
+    """The release took the `image_size` of lite's config for a flag, and scored it otherwise."""
+    assert (
+        work_folders.scored(name, with_config=True)["metrics"] == EXPECTED[name]["test"]["metrics"]
+    )
+
+
+def test_the_choices_of_format_1():
+    held_out, tiled, lite = (read_checkpoint(f"{name}/last.pth").spec for name in RUNS)
+    assert (held_out.image_size, tiled.image_size, lite.image_size) == ((96, 96), (96, 96), None)
+    assert held_out.hold_out.covers_classes and tiled.hold_out is None
+    assert held_out.value_range[1] > 255 and tiled.value_range is None
+    assert (tiled.tile, tiled.started_from, lite.tile) == (96, "held_out/best.pth", None)
+    assert (lite.epochs, lite.proposals, lite.max_detections) == (44, 20, None)
+    assert lite.category_ids == (("disc", 1), ("square", 2), ("triangle", 3))
+
+
+def test_a_configs_own_variables_are_no_choices_of_its_run():
+    config = read_checkpoint("lite/last.pth").config
+    variables = dict(
+        tile=512, proposals=300, max_detections=7, boxes_only=True, category_ids=[4, 9]
+    )
+    spec = run_spec_in(config | variables)
+    assert spec == replace(run_spec_in(config), proposals=None, category_ids=())
+
+
+@pytest.mark.slow
+def test_lite_with_its_unused_stage_starts_a_run_without():
+    options = dict(data="8_bit", epochs=1, work_dir="new", cfg_options=FROZEN)
+    scores = train("lite.py", start_from="lite/best.pth", **options)
+    assert scores == EXPECTED["lite"]["test"]["metrics"]
+    before, after = (read_checkpoint(f"{name}/best.pth").weights for name in ("lite", "new"))
+    unused = {name for name in before if "stages.3." in name or "stages.2.downsample" in name}
+    assert before.keys() - after.keys() == unused != set()

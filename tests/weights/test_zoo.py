@@ -1,6 +1,8 @@
 """Published detectors by name. The files are stand-ins, with full-size tensors of one value."""
 
 import json
+import re
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from hashlib import sha256
@@ -10,18 +12,23 @@ from threading import Thread
 
 import pytest
 import torch
+from mmengine import Config
 
-from swin_det import Detector, InputError
+from swin_det import Detector, InputError, train
 from swin_det.cli.main import main
 from swin_det.config.classes import COCO_NAMES
 from swin_det.config.loading import load_config
-from swin_det.config.model import weights_outline
+from swin_det.config.model import class_layers, weights_outline
+from swin_det.data.shapes import write_shapes
 from swin_det.weights import zoo
 from swin_det.weights.checkpoint import read_checkpoint
 from swin_det.weights.layouts import BIAS_TABLE
 from tests.detectors import build_detector
+from tests.helpers import one_and_sweep
+from tests.runs import FROZEN, load
 
 NAME, FILE = "mask_rcnn_swin_t_3x_coco", "mask_rcnn_swin_tiny_patch4_window7.pth"
+PANOPTIC = "mask2former_swin-t-p4-w7-224_8xb2-lsj-50e_coco-panoptic"
 
 
 class Files(SimpleHTTPRequestHandler):
@@ -66,6 +73,30 @@ def file_of(name):
     return Path(zoo.find_published(name).url).name
 
 
+@pytest.fixture
+def publish(mirror, monkeypatch):
+    """Put a stand-in for a name on the mirror, with its publisher's names and shapes."""
+
+    def publish(name):
+        published = zoo.find_published(name)
+        if published in zoo.AUTHORS:
+            shapes = authors_shapes(published.config)
+        else:
+            model = load_config(published.config).model
+            assert model.backbone.type == "SwinTransformer"
+            shapes = {k: v.shape for k, v in build_detector(model).state_dict().items()}
+            shapes |= {"data_preprocessor.mean": [3, 1, 1], "data_preprocessor.std": [3, 1, 1]}
+            aliased = {k: v for k, v in shapes.items() if ".aux_reg_branches." in k}  # DDQ's
+            shapes |= {k.replace("bbox_head.", "decoder."): v for k, v in aliased.items()}
+        file = write_stand_in(shapes, mirror.folder / file_of(name))
+        if published.sha256:
+            digest = sha256(file.read_bytes()).hexdigest()
+            monkeypatch.setattr(zoo, "AUTHORS", [published._replace(sha256=digest)])
+        return published
+
+    return publish
+
+
 def test_the_list(capsys):
     assert main(["models", "--json"]) == 0
     models = {each["name"]: each for each in json.loads(capsys.readouterr().out)}
@@ -88,14 +119,11 @@ def test_the_stand_ins_have_the_authors_tensors(model, real_data):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("published", zoo.AUTHORS, ids=lambda each: each.name)
-def test_each_of_the_authors_names_predicts(published, mirror, shapes, tmp_path, monkeypatch):
-    file = write_stand_in(authors_shapes(published.config), mirror.folder / file_of(published.name))
-    if published.sha256:
-        digest = sha256(file.read_bytes()).hexdigest()
-        monkeypatch.setattr(zoo, "AUTHORS", [published._replace(sha256=digest)])
+@pytest.mark.parametrize("name", one_and_sweep(*(each.name for each in zoo.AUTHORS)))
+def test_each_of_the_authors_names_predicts(name, publish, shapes, tmp_path):
+    publish(name)
     flags = ["--out", str(tmp_path), "--image-size", "8", "8"]
-    assert main(["predict", published.name, str(shapes / "val/0001.png"), *flags]) == 0
+    assert main(["predict", name, str(shapes / "val/0001.png"), *flags]) == 0
     found = json.loads((tmp_path / "results.json").read_text())
     assert {(each["category_id"], each["category_name"]) for each in found} == {(90, "toothbrush")}
 
@@ -103,17 +131,41 @@ def test_each_of_the_authors_names_predicts(published, mirror, shapes, tmp_path,
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
-    ["mask2former_swin-t-p4-w7-224_8xb2-lsj-50e_coco-panoptic", "rtmdet_l_swin_b_4xb32-100e_coco"],
+    one_and_sweep(PANOPTIC, "rtmdet_l_swin_b_4xb32-100e_coco"),
 )
-def test_mmdets_names_run_on_our_backbone(name, mirror, shapes):
-    model = load_config(zoo.find_published(name).config).model
-    assert model.backbone.type == "SwinTransformer"
-    weights = build_detector(model).state_dict()
-    write_stand_in({k: v.shape for k, v in weights.items()}, mirror.folder / file_of(name))
+def test_mmdets_names_run_on_our_backbone(name, publish, shapes):
+    publish(name)
     detector = Detector.load(name, image_size=(64, 64))
-    assert type(detector._finder.model.backbone).__name__ == "SwinBackbone"
+    assert type(detector._predictor.model.backbone).__name__ == "SwinBackbone"
     assert detector.classes == COCO_NAMES
     assert len(detector.predict(shapes / "val/0001.png", score=0)) > 0
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("without_report")
+@pytest.mark.parametrize(
+    "name", one_and_sweep(*dict.fromkeys([PANOPTIC, *(p.name for p in zoo.published_detectors())]))
+)
+def test_each_name_starts_a_run_with_its_own_config(name, publish, tmp_path):
+    published, data = publish(name), tmp_path / "data"
+    write_shapes(data, train_images=1, val_images=1)
+    one_step = dict(_delete_=True, type="IterBasedTrainLoop", max_iters=1, val_interval=1)
+    options = FROZEN | {"train_cfg": one_step, "log_processor.by_epoch": False}
+    options |= {"default_hooks.checkpoint": dict(_delete_=True, by_epoch=False)}
+    side = 256 if name.startswith(("ddq", "dino")) else 128  # room for their 900 queries
+    flags = dict(
+        data=data, image_size=(side, side), batch_size=1, seed=0, work_dir=tmp_path / "run"
+    )
+    train(published.config, start_from=name, cfg_options=options, **flags)
+
+    saved = load(tmp_path / "run")
+    shutil.rmtree(tmp_path / "run")  # gigabytes
+    assert saved["meta"]["iter"] == 1 and saved["optimizer"]["state"]
+    assert saved["meta"]["run"]["started_from"] == name
+    # Every weight is the stand-in's, apart from the rows of the new classes and batch statistics.
+    fresh = {key for key, value in saved["state_dict"].items() if (value != 1e-4).any()}
+    fresh = {key for key in fresh if not re.search(r"running_|num_batches", key)}
+    assert fresh == class_layers(Config(saved["meta"]["cfg_dict"]).model).keys()
 
 
 @pytest.mark.slow

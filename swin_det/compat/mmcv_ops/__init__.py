@@ -13,30 +13,18 @@ from typing import Any, NoReturn
 
 from swin_det.compat.mmcv_ops import (
     carafe,
-    deform_attention,
     deform_conv,
     focal_loss,
-    masked_conv,
     nms,
     roi_align,
     roi_pool,
-    sync_bn,
+    small_ops,
 )
 from swin_det.errors import MissingOpError
 
 _EXTENSION = "mmcv._ext"
 # Each public function that these define is an op, under mmcv's name for it.
-_MODULES = (
-    carafe,
-    deform_attention,
-    deform_conv,
-    focal_loss,
-    masked_conv,
-    nms,
-    roi_align,
-    roi_pool,
-    sync_bn,
-)
+_MODULES = (carafe, deform_conv, focal_loss, nms, roi_align, roi_pool, small_ops)
 
 
 def supply_if_missing() -> None:

@@ -41,7 +41,7 @@ def roi_pool_backward(
 
 def _shifted_bins(
     maps: Tensor,
-    offsets: Tensor | None = None,  # [K, 2, h, w], x before y, in shares of the box's sides
+    offsets: Tensor | None = None,  # [K, 2, h, w], x before y, as fractions of the box's sides
     *,
     rois: Tensor,
     pooled_height: int,

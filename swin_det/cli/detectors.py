@@ -1,0 +1,108 @@
+"""The commands that use a trained detector: `models`, `predict`, `export` and `convert`."""
+
+import json
+import sys
+from argparse import ArgumentParser, ArgumentTypeError
+from pathlib import Path
+from typing import Any
+
+from swin_det.cli import flags
+from swin_det.cli.printing import table
+from swin_det.constants import CHECKPOINT_LAYOUTS, DEFAULT_SCORE, EXPORT_PARTS, LABEL_OUTPUTS
+
+
+def add_models(parser: ArgumentParser) -> None:
+    """List the published detectors. Their names stand wherever a checkpoint does."""
+    flags.add_json(parser)
+
+
+def run_models(as_json: bool) -> None:
+    from swin_det.weights.zoo import published_detectors
+
+    detectors = published_detectors()
+    if as_json:
+        print(json.dumps([each._asdict() for each in detectors], indent=2))
+        return
+    rows = [[each.name, str(each.box_ap), str(each.mask_ap or "")] for each in detectors]
+    print(table(["Name", "Box AP", "Mask AP"], rows))
+    print("AP is on COCO val2017, as each model's authors report it.")
+
+
+def add_predict(parser: ArgumentParser) -> None:
+    """Draw and list what a checkpoint finds in images and videos."""
+    add = parser.add_argument
+    flags.add_checkpoint(parser)
+    add("inputs", nargs="+", metavar="INPUT", help="images, folders or videos")
+    add("--out", type=Path, required=True, metavar="DIR")
+    text = "minimum score, or auto for the one that validation chose; default: %(default)s"
+    add("--score", type=_score, default=DEFAULT_SCORE, help=text)
+    text = "also write the results as data sets to correct and train on, or as a table"
+    add("--save", nargs="+", action="extend", choices=LABEL_OUTPUTS, default=[], help=text)
+    add("--classes", nargs="+", action="extend", metavar="NAME", help="keep only these")
+    text = "drop the weaker of two boxes that overlap by more than this; default: the model's"
+    add("--nms-iou", type=float, metavar="IOU", help=text)
+    add("--agnostic-nms", action="store_true", help="do so whatever their classes")
+    text = "cut images into tiles of this side, or 0 for none; default: as in training"
+    add("--tile", type=int, metavar="SIZE", help=text)
+    add("--batch-size", type=flags.count, metavar="N", help="default: 4 on a GPU, else 1")
+    flags.add_device(parser)
+    flags.add_max_detections(parser)
+    add("--ids", metavar="FILE.json", help="take image and category ids from this annotation file")
+    flags.add_image_size(parser, "default: the size used in training")
+    flags.add_config_option(parser)
+
+
+def _score(text: str) -> float | str:
+    try:
+        return text if text == "auto" else float(text)
+    except ValueError:
+        raise ArgumentTypeError(f"{text!r} is neither a number nor auto") from None
+
+
+def run_predict(**options: Any) -> None:
+    from swin_det.inference.label_writers import WRITERS
+    from swin_det.inference.predict import predict
+    from swin_det.inference.results import RESULTS
+
+    done, out = predict(**options), options["out"]
+    if done.counts:
+        print(table(["Class", "Objects"], [[name, str(n)] for name, n in done.counts.items()]))
+    print(f"Images: {done.images}. Objects: {sum(done.counts.values())}. See {out / RESULTS}")
+    print(
+        f"Minimum score: {done.score}. Speed: {done.images / done.seconds:.3g} images/s, with "
+        f"{1000 * done.model_seconds / done.images:.0f} ms of each in the model."
+    )
+    for name in dict.fromkeys(options["save"]):
+        print(f"Saved {out / WRITERS[name].NAME}")
+    if done.skipped:
+        print(f"Files that were skipped, in whole or in part: {done.skipped}", file=sys.stderr)
+
+
+def add_export(parser: ArgumentParser) -> None:
+    """Export to ONNX for any image size, and check the result."""
+    parser.add_argument("source", metavar="CONFIG_OR_CHECKPOINT")
+    parser.add_argument("target", metavar="OUT.onnx")
+    text = "end-to-end also resizes and thresholds; default: a config's backbone, else the detector"
+    parser.add_argument("--part", choices=EXPORT_PARTS, help=text)
+    flags.add_image_size(parser, "default: the size used in training")
+    flags.add_max_detections(parser)
+    flags.add_config_option(parser)
+
+
+def run_export(**options: Any) -> None:
+    from swin_det.export.writing import export
+
+    print(export(**options))
+
+
+def add_convert(parser: ArgumentParser) -> None:
+    """Convert a checkpoint to another code base's layout."""
+    parser.add_argument("source", metavar="SOURCE", help="a file, URL, hub or published name")
+    parser.add_argument("target", metavar="TARGET", help="a new .pth or .safetensors file")
+    parser.add_argument("--to", choices=CHECKPOINT_LAYOUTS, default=CHECKPOINT_LAYOUTS[0])
+
+
+def run_convert(**options: Any) -> None:
+    from swin_det.weights.convert import convert
+
+    print(convert(**options))

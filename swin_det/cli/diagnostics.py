@@ -1,0 +1,81 @@
+"""The commands that describe a machine or a model: `doctor` and `info`."""
+
+import json
+import sys
+from argparse import ArgumentParser
+from contextlib import redirect_stdout
+from dataclasses import asdict, astuple
+from pathlib import Path
+from typing import Any
+
+from swin_det.cli import flags
+from swin_det.cli.printing import table
+
+
+def add_doctor(parser: ArgumentParser) -> None:
+    """Print versions, devices and back ends."""
+    text = "also check and time each attention back end, in about a minute"
+    parser.add_argument("--benchmark", action="store_true", help=text)
+    flags.add_device(parser)
+
+
+def run_doctor(benchmark: bool, device: str | None) -> None:
+    from swin_det.diagnostics.doctor import doctor
+
+    print("\n".join(f"{name:<12} {fact}" for name, fact in doctor().items()), flush=True)
+    if benchmark:
+        _benchmark(device)
+
+
+def _benchmark(device: str | None) -> None:
+    from swin_det.diagnostics.benchmark import benchmark
+    from swin_det.engine.process import choose_device
+
+    verdicts = benchmark(chosen := choose_device(device))
+    working = [each for each in verdicts if not each.problem]
+    rows = [[each.name, f"{each.inference:.3f} s", f"{each.training:.3f} s"] for each in working]
+    print(f"\nSwin-T on {chosen}. These back ends agree with the reference:")
+    print(table(["Back end", "Inference", "Forward and backward"], rows))
+    for each in (each for each in verdicts if each.problem):
+        print(f"Not {each.name}: {each.problem}.")
+    for_inference = min(working, key=lambda each: each.inference).name
+    for_training = min(working, key=lambda each: each.training).name
+    print(f"Use attention={for_inference!r} for inference, and {for_training!r} for training.")
+
+
+def add_info(parser: ArgumentParser) -> None:
+    """Show shapes, parameters and multiply-adds by stage."""
+    flags.add_config(parser)
+    flags.add_image_size(parser, "default: 1280 800, as in the published figures")
+    parser.add_argument("--plots", type=Path, metavar="DIR", help="draw windows, masks and biases")
+    flags.add_json(parser)
+
+
+def run_info(as_json: bool, **options: Any) -> None:
+    from swin_det.diagnostics.info import info
+
+    with redirect_stdout(sys.stderr):  # mmengine logs to standard output
+        summary = info(**options)
+    if as_json:
+        print(json.dumps(asdict(summary), indent=2))
+    else:
+        _print_tables(summary)
+
+
+def _print_tables(summary: Any) -> None:
+    rows = [(p.name, "x".join(map(str, p.shape)), p) for p in summary.parts]
+    parts = [
+        [name, shape, f"{part.parameters / 1e6:.2f}M", _billions(part.multiply_adds)]
+        for name, shape, part in [*rows, ("total", "", summary)]
+    ]
+    attention = [
+        [f"stage {index}", _billions(windowed), _billions(whole), f"{whole / windowed:.1f}x"]
+        for index, (windowed, whole) in enumerate(map(astuple, summary.attention))
+    ]
+    print("For one {}x{} image:".format(*summary.image_size))
+    print(table(["Part", "Output", "Parameters", "Multiply-adds"], parts))
+    print(table(["Attention", "In windows", "If global", "Saving"], attention))
+
+
+def _billions(count: int) -> str:
+    return f"{count / 1e9:.2f}G"

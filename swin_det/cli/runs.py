@@ -1,0 +1,100 @@
+"""The commands that run a model over a data set: `demo`, `train` and `test`."""
+
+import os
+import shlex
+from argparse import ArgumentParser
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from swin_det.cli import flags
+from swin_det.cli.printing import print_scores
+from swin_det.errors import printable
+
+
+def add_demo(parser: ArgumentParser) -> None:
+    """Generate a small data set, train on it, score and draw."""
+    parser.add_argument("--work-dir", type=Path, default=Path("work_dirs/demo"), metavar="DIR")
+    parser.add_argument("--epochs", type=flags.count, metavar="N")
+    parser.add_argument("--seed", type=flags.seed, default=0, metavar="N")
+
+
+def run_demo(work_dir: Path, **options: Any) -> None:
+    from swin_det.engine.demo import PICTURES, demo
+    from swin_det.reporting.report import REPORT
+
+    print_scores(demo(work_dir, **options))
+    print(f"Ground truth (left) beside predictions (right): {work_dir / PICTURES}")
+    print(f"Curves and mistakes: {work_dir / REPORT}")
+
+
+def add_train(parser: ArgumentParser) -> None:
+    """Train a detector."""
+    flags.add_config(parser)
+    flags.add_run_flags(parser)
+    add = parser.add_argument
+    text = "start from this trained detector: a file, or a name from `swin-det models`"
+    add("--from", dest="start_from", metavar="CHECKPOINT", help=text)
+    add("--train-file", metavar="FILE", help="the labels to train on")
+    add("--val-images", metavar="DIR", help="the validation images' folder, if not --images")
+    text = "train on crops of this side at the images' own scale, and validate in tiles"
+    add("--tile", type=flags.count, metavar="SIZE", help=text)
+    add("--tensorboard", action="store_true", help="also log to TensorBoard")
+    add("--epochs", type=flags.count, metavar="N", help="scales the learning rate schedule too")
+    add("--accumulate", type=flags.count, metavar="N", help="accumulate gradients over N batches")
+    add("--seed", type=flags.seed, metavar="N", help="default: random, and logged")
+    text = "continue from the work folder's last.pth, or from this file"
+    add("--resume", nargs="?", const=True, default=False, metavar="CHECKPOINT", help=text)
+    text = "scale the learning rate by the total batch size over the recipe's"
+    add("--auto-scale-lr", action="store_true", help=text)
+
+
+def run_train(resume: bool | str, **options: Any) -> None:
+    from swin_det.engine.train import train
+
+    _run_job(train, resume=resume == "auto" or resume, **options)
+
+
+def add_test(parser: ArgumentParser) -> None:
+    """Score a checkpoint: COCO AP, printed and written to metrics.json."""
+    parser.add_argument("config", metavar="[CONFIG]", help="default: the checkpoint's own")
+    flags.add_run_flags(parser)
+    # With one argument, `evaluate` takes it for the checkpoint. nargs="?" would refuse a flag
+    # between the two.
+    flags.add_checkpoint(parser).required = False
+    parser.add_argument("--show-dir", metavar="DIR", help="draw ground truth beside predictions")
+    parser.add_argument("--out", metavar="FILE.pkl", help="save the predictions as mmdet does")
+
+
+def run_test(**options: Any) -> None:
+    from swin_det.engine.evaluate import evaluate
+
+    _run_job(evaluate, **options)
+
+
+def _run_job(job: Callable[..., Any], local_rank: object, **options: Any) -> None:
+    from mmengine.dist import is_distributed, is_main_process
+    from torch.distributed import destroy_process_group
+
+    metrics = job(**options)
+    if is_main_process():
+        print_scores(metrics)
+        for line in getattr(metrics, "summary", ()):
+            print(printable(line))
+    if is_distributed():
+        destroy_process_group()
+
+
+def resume_command(arguments: Sequence[str]) -> str:
+    """Return the command that goes on with a run of `swin-det` with these arguments."""
+    words = list(arguments)
+    if words[-1] != "--resume":  # a later one overrides one that named a file
+        words.append("--resume")
+    if "LOCAL_WORLD_SIZE" not in os.environ:
+        return shlex.join(["swin-det", *words])
+    processes = int(os.environ["LOCAL_WORLD_SIZE"])
+    launcher = ["torchrun", f"--nproc-per-node={processes}"]
+    if (machines := int(os.environ["WORLD_SIZE"]) // processes) > 1:  # the same on each of them
+        endpoint = f"--rdzv-endpoint={os.environ['MASTER_ADDR']}"
+        launcher += [f"--nnodes={machines}", "--rdzv-backend=c10d", endpoint]
+    return shlex.join([*launcher, "-m", "swin_det", *words])

@@ -1,0 +1,36 @@
+"""Workarounds for imports that fail: OpenCV's on a server, and mmcv's in a spawned process."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from multiprocessing import current_process
+
+
+class MissingLibraryError(ImportError):
+    pass
+
+
+@contextmanager
+def explaining_missing_libraries() -> Iterator[None]:
+    """Name the remedy where OpenCV cannot load. mmcv 2 and mmengine 0.10 require `opencv-python`,
+    which links to a desktop's libraries."""
+    try:
+        yield
+    except ImportError as error:
+        if not re.match(r"lib(GL|glib|gthread|xcb|X|SM|ICE).*cannot open shared", str(error)):
+            raise
+        raise MissingLibraryError(
+            f"OpenCV cannot load ({error}). Run `apt-get install libgl1 libglib2.0-0` or, without "
+            "root, `pip uninstall -y opencv-python && pip install opencv-python-headless`."
+        ) from error
+
+
+def import_us_first() -> None:
+    """Have spawned processes import swin_det before anything else.
+
+    A data worker on macOS or Windows starts from nothing and unpickles its data set. For one of
+    mmdet's own classes that imports `mmcv.ops`, which fails unless swin_det has supplied the ops.
+    """
+    # Each child inherits this dict, and unpickles it before its target and arguments. A function
+    # is pickled by its name, so restoring it imports this package.
+    current_process()._config["swin_det"] = import_us_first  # type: ignore[attr-defined]

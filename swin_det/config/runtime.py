@@ -1,0 +1,76 @@
+"""The parts of a config that say how a run is carried out: workers, precision, logs and files."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from mmengine.config import Config
+
+from swin_det.config.data import PHASES, metrics_of
+from swin_det.config_dicts import nested_dicts, type_name
+
+_MOST_WORKERS_FOR_CPU, _MOST_WORKERS_FOR_GPU = 2, 8  # a CPU's steps need the cores themselves
+_OUR_HOOK, _MMENGINES_HOOK = "LastAndBestHook", "CheckpointHook"
+_WHEN_TO_SAVE = {"interval", "by_epoch"}
+
+
+class Machine(NamedTuple):
+    """What a run has to work with."""
+
+    device: str = "cpu"
+    processes: int = 1  # on all machines
+    cores: int = 2  # for each process
+
+    @property
+    def workers(self) -> int:
+        most = _MOST_WORKERS_FOR_CPU if self.device == "cpu" else _MOST_WORKERS_FOR_GPU
+        return min(self.cores // 2, most)
+
+
+def set_workers(cfg: Config, workers: int) -> None:
+    """Give this many to each loader whose `num_workers` is still the config's `auto_workers`."""
+    for loader in filter(None, (cfg.get(f"{phase}_dataloader") for phase in PHASES)):
+        if "auto_workers" in cfg and loader.get("num_workers") == cfg.auto_workers:
+            loader["num_workers"] = workers
+            loader["persistent_workers"] = bool(workers and loader.get("persistent_workers"))
+
+
+def add_tensorboard(cfg: Config) -> None:
+    backends = list((cfg.get("visualizer") or {}).get("vis_backends") or [])
+    if not any(backend["type"] == "TensorboardVisBackend" for backend in backends):
+        backends.append(dict(type="TensorboardVisBackend"))
+        cfg.merge_from_dict({"visualizer.vis_backends": backends})
+
+
+def use_fp32(cfg: Config) -> None:
+    cfg.optim_wrapper.type = "OptimWrapper"
+    for key in ("loss_scale", "dtype", "use_fsdp"):
+        cfg.optim_wrapper.pop(key, None)
+
+
+def use_our_checkpointer(cfg: Config) -> None:
+    """Put it in place of mmengine's hook, whose further options then ask it for extra files."""
+    given = dict(cfg.setdefault("default_hooks", {}).get("checkpoint") or {})
+    kind = type_name(given) if "type" in given else _MMENGINES_HOOK
+    options = {k: v for k, v in given.items() if k not in ("type", "_scope_", "priority")}
+    ours = _WHEN_TO_SAVE | {"extra_files"}
+    ours |= {key for key in ("save_best", "rule") if isinstance(options.get(key), str)}
+    if kind != _MMENGINES_HOOK and (kind != _OUR_HOOK or options.keys() <= ours):
+        return
+    hook = dict(type=_OUR_HOOK, **{key: options[key] for key in options.keys() & _WHEN_TO_SAVE})
+    options = options.pop("extra_files", {}) | options
+    if any(value is not None for key, value in options.items() if key not in _WHEN_TO_SAVE):
+        hook["extra_files"] = options
+    cfg.default_hooks["checkpoint"] = hook
+
+
+def options_without_effect(cfg: Config) -> Iterator[str]:
+    """Yield a warning for each option of mmdet's parts that ours, standing in for them, ignore."""
+    metrics = [metric for phase in PHASES for metric in metrics_of(cfg, phase)]
+    ours = [metric for metric in metrics if metric["type"] == "NamedCocoMetric"]
+    if any(metric.get("use_mp_eval") for metric in ours):
+        yield "The metric's use_mp_eval has no effect. For faster scoring, use --scorer hotcoco."
+    if any(metric.get("sort_categories") for metric in ours):
+        yield "The metric's sort_categories has no effect, as classes are matched by name."
+    steps = nested_dicts([cfg.get(f"{phase}_dataloader") for phase in PHASES])
+    if any(step.get("imdecode_backend", "cv2") != "cv2" for step in steps):
+        yield "imdecode_backend has no effect on COCO-format data, which swin_det's reader loads."

@@ -1,0 +1,49 @@
+"""A mask as polygons that a person can correct: few corners, and still the same object."""
+
+import cv2
+import numpy as np
+from contourpy import contour_generator
+from pycocotools import mask as rle
+from scipy.spatial import KDTree
+
+from swin_det.data.geometry.cropped_mask import CroppedMask
+from swin_det.data.geometry.masks import to_rle
+
+_TOLERANCES = (1.0, 0.6, 0.35)  # pixels
+_MIN_IOU = 0.98
+
+
+def polygons_of(mask: CroppedMask) -> list[np.ndarray]:
+    """[corners, 2] for each separate part, in the image's pixels. No format has polygons with
+    holes, so each hole is joined to its outline by a cut of no width."""
+    if not mask.pixels.any():
+        return []
+    # The line runs along the pixels' edges, midway between the centres inside and outside.
+    generator = contour_generator(z=np.pad(mask.pixels, 1).astype(float), fill_type="OuterOffset")
+    parts = [
+        [ring[:-1] - 0.5 for ring in np.split(points, starts[1:-1])]
+        for points, starts in zip(*generator.filled(0.5, 2), strict=True)
+    ]
+    exact = CroppedMask(mask.pixels, 0, 0).to_rle(*mask.pixels.shape)
+    for tolerance in (*_TOLERANCES, 0):
+        polygons = [joined([_simplified(ring, tolerance) for ring in rings]) for rings in parts]
+        drawn = to_rle([each.ravel().tolist() for each in polygons], *mask.pixels.shape)
+        if rle.iou([drawn], [exact], [False]) >= _MIN_IOU:
+            break
+    return [each + np.array(mask.box[:2]) for each in polygons]
+
+
+def _simplified(ring: np.ndarray, tolerance: float) -> np.ndarray:
+    corners = cv2.approxPolyDP(ring.astype(np.float32), tolerance, closed=True)[:, 0]
+    return corners.astype(float) if len(corners) > 3 else ring
+
+
+def joined(rings: list[np.ndarray]) -> np.ndarray:
+    """One polygon that goes out to each further ring and back by the same line."""
+    whole, *others = rings
+    for ring in others:
+        distances, nearest = KDTree(ring).query(whole)
+        here = distances.argmin()
+        ring = np.roll(ring, -nearest[here], axis=0)
+        whole = np.concatenate([whole[: here + 1], ring, ring[:1], whole[here:]])
+    return whole

@@ -1,0 +1,1 @@
+"""Label formats, their checks, and splits."""

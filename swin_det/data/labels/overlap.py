@@ -1,0 +1,66 @@
+"""What makes validation scores mislead: images that were trained on, and absent classes."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
+
+from swin_det.data.labels.annotations import Annotations
+from swin_det.data.labels.holdout import source_name
+from swin_det.data.labels.problems import Problem, Problems
+from swin_det.data.media.images import ImageRecord
+
+
+def compare_splits(training: Sequence[Annotations], scored: Sequence[Annotations]) -> list[Problem]:
+    """Return warnings, each under the name of the scored file."""
+    if not training:
+        return []
+    trained_on = [image for each in training for image in each.images if image.path]
+    classes = dict.fromkeys(name for each in training for name in labelled_classes(each))
+    warnings = []
+    for labels in scored:
+        problems = Problems(labels.path)
+        for image, twin in _twins(trained_on, [i for i in labels.images if i.path]):
+            item = f"{image.file_name!r} (there {twin.file_name!r})"
+            remedy = "They flatter the scores; remove them from one of the two."
+            problems.warn("images that are in the training data too", item, remedy)
+        present = labelled_classes(labels)
+        for name in (name for name in classes if name not in present):
+            remedy = "The scores say nothing of them; label more images."
+            problems.warn("classes with no validation image", repr(name), remedy)
+        warnings += problems.found()
+    return warnings
+
+
+def labelled_classes(labels: Annotations) -> list[str]:
+    used = {item.category_id for item in labels.instances if not item.iscrowd}
+    return [name for key, name in labels.categories.items() if key in used]
+
+
+def digest_of(image: ImageRecord) -> str:
+    return sha256(Path(image.path).read_bytes()).hexdigest()
+
+
+def _twins(
+    training: list[ImageRecord], scored: list[ImageRecord]
+) -> Iterator[tuple[ImageRecord, ImageRecord]]:
+    """Files of the same bytes, and Roboflow's augmented copies of one image."""
+
+    def shape(image: ImageRecord) -> tuple[int, int, int]:
+        return image.width, image.height, Path(image.path).stat().st_size
+
+    @cache
+    def by_digest(key: tuple[int, int, int]) -> dict[str, ImageRecord]:
+        return {digest_of(image): image for image in by_shape[key]}
+
+    by_shape = defaultdict(list)  # so that only files of equal size are read
+    for image in training:
+        by_shape[shape(image)].append(image)
+    copies = {source_name(image): image for image in training if ".rf." in image.file_name}
+    for image in scored:
+        twin = copies.get(source_name(image)) if ".rf." in image.file_name else None
+        if twin is None and (key := shape(image)) in by_shape:
+            twin = by_digest(key).get(digest_of(image))
+        if twin is not None:
+            yield image, twin

@@ -1,0 +1,213 @@
+"""Read an image's header or its pixels, whatever its suffix, depth and channels."""
+
+import struct
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from io import BufferedReader, BytesIO
+from math import ceil
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple, cast
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from swin_det.data.media import tiff
+from swin_det.data.media.bit_depth import ValueRange, range_of, to_bytes
+from swin_det.data.media.tiff import Tiff
+from swin_det.data.values import Id
+from swin_det.errors import InputError, import_extra
+
+MAX_PIXELS = 500_000_000
+_QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap the sides
+# The steps down and across that then make the image upright
+_TO_UPRIGHT = {2: (1, -1), 3: (-1, -1), 4: (-1, 1), 5: (1, 1), 6: (1, -1), 7: (-1, -1), 8: (-1, 1)}
+_HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1")
+_RANGE_SAMPLES = 64
+_LIMIT_LOCK = threading.Lock()
+# Pillow knows more, but would hand an EPS file to Ghostscript.
+_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "GIF", "PPM", "JPEG2000", "AVIF", "HEIF")
+
+
+class ImageError(InputError):
+    def __init__(self, message: str, reason: str = "") -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+@dataclass(slots=True)
+class ImageRecord:
+    """An image of a data set. A side or a name that neither labels nor file give is 0 or empty."""
+
+    id: Id
+    file_name: str = ""
+    width: int = 0
+    height: int = 0
+    path: str = ""  # empty until the file has been found and checked
+    has_high_bit_depth: bool = False
+    is_rotated: bool = False  # by its EXIF data
+    as_stored: bool = False  # whether its labels were drawn without that rotation
+    has_clipped_boxes: bool = False  # whether some of its labels crossed its edge
+
+
+class Header(NamedTuple):
+    stored: tuple[int, int]  # width and height
+    upright: tuple[int, int]  # after the EXIF rotation
+    is_rotated: bool
+    has_high_bit_depth: bool  # over 8 bits
+
+
+def read_header(path: Path, extra_bands: bool = False) -> Header:
+    with _opened(path, extra_bands) as image:
+        orientation = _orientation(image)
+        upright = image.size[::-1] if orientation in _QUARTER_TURNS else image.size
+        return Header(image.size, upright, orientation in _TO_UPRIGHT, _has_high_bit_depth(image))
+
+
+def read_image(
+    path: Path | bytes, as_stored: bool = False, value_range: ValueRange | None = None
+) -> np.ndarray:
+    """[H, W, 3] RGB bytes, turned upright unless `as_stored`. `value_range` is for images of
+    over 8 bits. `path` may be a file's contents."""
+    with _opened(path) as image:
+        return to_rgb(image, as_stored, value_range)
+
+
+def read_for_display(record: ImageRecord, value_range: ValueRange | None = None) -> np.ndarray:
+    """Read a checked image as RGB bytes. With no range given, a 16-bit one is scaled by its own."""
+    with _opened(Path(record.path), extra_bands=True) as image:
+        pixels = _pixels(image, record.as_stored)[..., :3]
+    if value_range is None and pixels.dtype != np.uint8:
+        value_range = range_of([pixels])
+    return three_channels(to_bytes(pixels, value_range))
+
+
+def find_range(records: Sequence[ImageRecord]) -> ValueRange | None:
+    """Find the range of values in an even sample of the images that have over 8 bits, if any do."""
+
+    def pixels(record: ImageRecord) -> np.ndarray:
+        with _opened(Path(record.path), extra_bands=True) as image:
+            return _pixels(image, as_stored=True)
+
+    chosen = [record for record in records if record.has_high_bit_depth]
+    if not chosen:
+        return None
+    chosen.sort(key=lambda record: record.file_name)
+    return range_of(map(pixels, chosen[:: ceil(len(chosen) / _RANGE_SAMPLES)]))
+
+
+def read_values(path: Path) -> np.ndarray:
+    """[H, W, channels] as stored, without alpha. A palette is not applied."""
+    with _opened(path) as image:
+        if isinstance(image, Tiff):
+            return image.values()
+        return np.atleast_3d(np.asarray(image)) if image.mode == "P" else _decoded(image)
+
+
+def to_rgb(
+    image: Image.Image | Tiff, as_stored: bool = False, value_range: ValueRange | None = None
+) -> np.ndarray:
+    _refuse_large(image)
+    return three_channels(to_bytes(_pixels(image, as_stored), value_range))
+
+
+def three_channels(pixels: np.ndarray) -> np.ndarray:
+    """Grey is repeated, two channels become red and green, and a fourth is dropped."""
+    if pixels.shape[2] == 2:
+        return np.dstack([pixels, np.zeros_like(pixels[..., 0])])
+    return np.ascontiguousarray(pixels.repeat(3, 2) if pixels.shape[2] == 1 else pixels[..., :3])
+
+
+def _pixels(image: Image.Image | Tiff, as_stored: bool) -> np.ndarray:
+    """[H, W, channels] at their own depth."""
+    # Not ImageOps.exif_transpose, which rewrites the EXIF data and fails on a mistyped tag.
+    orientation = 1 if as_stored else _orientation(image)
+    pixels = image.pixels() if isinstance(image, Tiff) else _decoded(image)
+    down, across = _TO_UPRIGHT.get(orientation, (1, 1))
+    return (pixels.swapaxes(0, 1) if orientation in _QUARTER_TURNS else pixels)[::down, ::across]
+
+
+def _decoded(image: Image.Image) -> np.ndarray:
+    if image.mode.startswith(("I", "F")) or (
+        image.mode in ("L", "RGB") and not _has_high_bit_depth(image)
+    ):
+        return np.atleast_3d(np.asarray(image))
+    if _has_high_bit_depth(image):  # Pillow would keep only the high byte of a colour PNG
+        from imagecodecs import PngError, png_decode
+
+        (file := cast(Any, image).fp).seek(0)
+        try:
+            pixels = png_decode(file.read())
+        except PngError as error:
+            raise ValueError(f"it is a damaged PNG ({error})") from error
+        return pixels[..., : 1 if pixels.shape[2] == 2 else 3]
+    # Pillow warns of a palette's transparency on the direct way.
+    return np.asarray((image.convert("RGBA") if image.mode == "P" else image).convert("RGB"))
+
+
+def _has_high_bit_depth(image: Image.Image | Tiff) -> bool:
+    if isinstance(image, Tiff):
+        return image.has_high_bit_depth
+    is_16_bit_png = image.format == "PNG" and any(
+        ";16" in str(t.args) for t in cast(Any, image).tile
+    )
+    return is_16_bit_png or image.mode.startswith(("I", "F"))
+
+
+def _orientation(image: Image.Image | Tiff) -> int:
+    if isinstance(image, Tiff):
+        return image.orientation
+    # Without EXIF in its header, Pillow would decode a whole PNG to look further.
+    return image.getexif().get(ExifTags.Base.Orientation, 1) if "exif" in image.info else 1
+
+
+def _refuse_large(image: Image.Image | Tiff) -> None:
+    width, height = image.size
+    if width * height > MAX_PIXELS:
+        raise ValueError(f"{width}x{height} is over the limit of {MAX_PIXELS // 10**6} megapixels")
+
+
+@contextmanager
+def _in_pillow(file: BinaryIO, start: bytes) -> Iterator[Image.Image]:
+    if start[4:] in _HEIC_BRANDS:
+        import_extra("pillow_heif", "heic").register_heif_opener()
+    Image.init()
+    with ExitStack() as lifted:
+        usual = lifted.enter_context(_without_pillows_limit())
+        with Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN]) as image:
+            if usual is None or image.width * image.height <= usual:
+                lifted.close()  # so that other threads decode meanwhile
+            yield image
+
+
+@contextmanager
+def _opened(path: Path | bytes, extra_bands: bool = False) -> Iterator[Image.Image | Tiff]:
+    image: Image.Image | Tiff
+    try:
+        with path.open("rb") if isinstance(path, Path) else BufferedReader(BytesIO(path)) as file:
+            start = file.peek(12)[:12]
+            is_tiff = start.startswith(tiff.SIGNATURES)
+            with tiff.opened(file) if is_tiff else _in_pillow(file, start) as image:
+                _refuse_large(image)
+                if isinstance(image, Tiff) and image.bands > 3 and not extra_bands:
+                    raise ValueError(f"it has {image.bands} bands; save the three to use")
+                yield image
+    except (OSError, ValueError, SyntaxError, EOFError, struct.error) as error:
+        reason = getattr(error, "strerror", None) or str(error)
+        if isinstance(error, UnidentifiedImageError):
+            reason = "not in a known image format"
+        name = repr(str(path)) if isinstance(path, Path) else f"of {len(path)} bytes"
+        message = f"Cannot read the image {name}: {reason}. Replace it, or leave it out."
+        raise ImageError(message, reason) from error
+
+
+@contextmanager
+def _without_pillows_limit() -> Iterator[int | None]:
+    """It is below a 200-megapixel phone's, and is one setting for the whole process."""
+    with _LIMIT_LOCK:
+        usual, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+        try:
+            yield usual
+        finally:
+            Image.MAX_IMAGE_PIXELS = usual

@@ -1,0 +1,1 @@
+"""From images to their objects: what every command and validation predict with."""

@@ -1,0 +1,121 @@
+"""The objects found in one image."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import repeat
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from swin_det.data.geometry.cropped_mask import CroppedMask
+from swin_det.data.geometry.objects import Detection
+from swin_det.errors import InputError, printable, some_of
+from swin_det.predictor.pixels import ImageLike, PixelReader, for_drawing
+from swin_det.reporting.overlay import Shape, draw_shapes
+
+_PRINTED = 5
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Detections:
+    """N objects, the best score first, in the pixels of the upright image."""
+
+    boxes: np.ndarray  # [N, 4] float32: left, top, right, bottom
+    scores: np.ndarray  # [N] float32
+    labels: np.ndarray  # [N] int64: indices into `Detector.classes`
+    class_names: list[str]  # [N]
+    size: tuple[int, int]  # the image's height and width
+    patches: (
+        list[CroppedMask] | None
+    )  # the masks, each cut to its extent; None if the model has none
+    path: Path | None = None  # the file, if the image came from one
+    frame: int | None = None  # in a video, from 0
+    _reader: PixelReader = PixelReader()  # so that `draw` sees the image as the model did  # noqa: RUF009
+
+    @classmethod
+    def of(
+        cls,
+        found: Sequence[Detection],
+        classes: Sequence[str],
+        size: tuple[int, int],
+        has_masks: bool,
+    ) -> "Detections":
+        """Gather single objects, each a box, a score, a label and a mask or None."""
+        rows = sorted((Detection(*item) for item in found), key=lambda item: -item.score)
+        return cls(
+            boxes=np.array([item.box for item in rows], np.float32).reshape(-1, 4),
+            scores=np.array([item.score for item in rows], np.float32),
+            labels=np.array([item.label for item in rows], np.int64),
+            class_names=[classes[item.label] for item in rows],
+            size=size,
+            patches=[item.mask for item in rows if item.mask] if has_masks else None,
+        )
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    def __getitem__(self, index: Any) -> "Detections":
+        """As in numpy, except that a single number gives `Detections` of one object."""
+        index = index.cpu().numpy() if hasattr(index, "cpu") else index
+        if isinstance(index, bool | str) or (rows := np.arange(len(self))[index]).ndim > 1:
+            raise IndexError(
+                f"Detections take a number, a slice, or an array of numbers or of bools, not "
+                f"{index!r}. For classes, use found[np.isin(found.class_names, ['cat'])]."
+            )
+        rows = np.atleast_1d(rows)
+        return replace(
+            self,
+            boxes=self.boxes[rows],
+            scores=self.scores[rows],
+            labels=self.labels[rows],
+            class_names=[self.class_names[row] for row in rows],
+            patches=self.patches and [self.patches[row] for row in rows],
+        )
+
+    def counts(self) -> dict[str, int]:
+        """Return the number of objects of each class that has any, the most frequent first."""
+        return dict(Counter(self.class_names).most_common())
+
+    def draw(self, image: ImageLike, *, bgr: bool = False) -> Image.Image:
+        """Return a new RGB picture of the objects over the image that they were found in."""
+        pixels = for_drawing(self._reader.read(image, bgr))
+        if pixels.shape[:2] != tuple(self.size):
+            sizes = ("{1}x{0}".format(*size) for size in (self.size, pixels.shape))
+            raise InputError("These objects are of a {} image, and this one is {}.".format(*sizes))
+        boxes, masks = self.boxes.tolist(), self.patches or repeat(None)
+        notes = (f"{score:.2f}" for score in self.scores)
+        return draw_shapes(
+            pixels, map(Shape, boxes, self.labels.tolist(), self.class_names, notes, masks)
+        )
+
+    def __repr__(self) -> str:
+        counts = some_of(f"{count} {name}" for name, count in self.counts().items()) or "nothing"
+        masks = "" if self.patches is None else ", with masks"
+        lines = [f"Detections in {self.size[1]}x{self.size[0]} pixels{masks}: {counts}"]
+        for name, score, box in zip(
+            self.class_names[:_PRINTED], self.scores, self.boxes, strict=False
+        ):
+            lines.append(f"  {score:.2f} {name} {[round(side) for side in box.tolist()]}")
+        if len(self) > _PRINTED:
+            lines.append(f"  and {len(self) - _PRINTED} more")
+        return "\n".join(map(printable, lines))
+
+    @cached_property
+    def masks(self) -> np.ndarray | None:
+        """[N, height, width] bool, or None if the model has no masks."""
+        if self.patches is None:
+            return None
+        masks = np.zeros((len(self), *self.size), bool)
+        for mask, cropped in zip(masks, self.patches, strict=True):
+            left, top, right, bottom = cropped.box
+            mask[top:bottom, left:right] = cropped.pixels
+        return masks
+
+
+def rows_of(found: Detections) -> list[Detection]:
+    masks = found.patches or repeat(None)
+    return list(map(Detection, found.boxes, found.scores.tolist(), found.labels.tolist(), masks))

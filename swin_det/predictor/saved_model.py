@@ -1,0 +1,70 @@
+"""A trained model with all that predicting needs, rebuilt without running what its file holds."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mmengine.config import Config
+from mmengine.registry import DefaultScope
+from torch import nn
+
+from swin_det.config import saved
+from swin_det.config.apply import apply
+from swin_det.config.classes import category_ids_of
+from swin_det.config.loading import config_errors
+from swin_det.config.model import build_for_inference, use_our_parts
+from swin_det.config.pixels import loading_step, resizing_steps
+from swin_det.config.trained import read_detector, resolve_predicting, trained_config
+from swin_det.data.values import Id
+from swin_det.plugin.loading import load_every_weight
+from swin_det.predictor.pixels import PixelReader
+from swin_det.run_spec import RunSpec
+
+from mmdet.registry import TRANSFORMS
+
+
+class SavedModel(NamedTuple):
+    model: nn.Module
+    settings: Any  # the model's config
+    classes: tuple[str, ...] = ()
+    resizing: tuple[Any, ...] = ()  # the test pipeline's steps between loading and packing
+    reader: PixelReader = PixelReader()
+    category_ids: tuple[Id, ...] = ()  # one for each class
+    tile: int | None = None  # that of training
+    threshold: float | None = None  # the score that validation chose
+
+    def with_pipeline(self, dataset: dict[str, Any], spec: RunSpec) -> "SavedModel":
+        """Return the same model, set to read and resize images as this data set's config does."""
+        with DefaultScope.overwrite_default_scope("mmdet"):
+            resizing = tuple(TRANSFORMS.build(step) for step in resizing_steps(dataset))
+        loading = {k: v for k, v in loading_step(dataset).items() if k != "type"}
+        stem = next(module for module in self.model.modules() if isinstance(module, nn.Conv2d))
+        reader = PixelReader(**loading, channels=stem.in_channels, value_range=spec.value_range)
+        return self._replace(resizing=resizing, reader=reader, tile=spec.tile)
+
+
+def load_model(
+    source: str | Path,
+    config: str | Path | None = None,
+    image_size: tuple[int, int] | None = None,
+    max_detections: int | None = None,
+) -> SavedModel:
+    checkpoint, name = read_detector(source), config or source
+    cfg = trained_config(checkpoint, config)
+    flags = RunSpec.of_flags(image_size=image_size, max_detections=max_detections)
+    spec = resolve_predicting(cfg, flags, checkpoint)
+    cfg = apply(cfg, spec)
+    dataset = saved.dataset_for_testing(cfg, name)
+    saved.drop_outside_references(cfg.model, resizing_steps(dataset))
+    model = _build(cfg, name)
+    load_every_weight(model, checkpoint)
+    classes = tuple(map(str, checkpoint.classes or saved.classes_in(cfg, dataset)))
+    ids = tuple(category_ids_of(classes, spec.category_ids))
+    loaded = SavedModel(model, cfg.model, classes, category_ids=ids, threshold=checkpoint.threshold)
+    with config_errors(f"Cannot build the test pipeline of {name}"):
+        return loaded.with_pipeline(dataset, spec)
+
+
+def _build(cfg: Config, name: object) -> nn.Module:
+    saved.keep_only_inference(cfg.model)
+    use_our_parts(cfg.model)
+    return build_for_inference(cfg, name)

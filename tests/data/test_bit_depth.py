@@ -1,0 +1,134 @@
+"""TIFF's layouts, HEIC, and images of over 8 bits."""
+
+import sys
+
+import cv2
+import numpy as np
+import pytest
+import tifffile
+from PIL import Image, ImageOps
+
+from swin_det.data.media.bit_depth import RangeWarning, range_of
+from swin_det.data.media.images import ImageError, ImageRecord, find_range, read_header, read_image
+
+RGB = np.random.default_rng(0).integers(256, size=(20, 30, 3), dtype=np.uint8)
+RGB[0, :2] = [[0] * 3, [255] * 3]
+GREY, PLANES = RGB[..., 0], RGB.transpose(2, 0, 1)
+COLOURS = np.arange(256, dtype=np.uint16)[None] * np.uint16([[257], [0], [0]])
+
+
+@pytest.mark.parametrize(
+    ("stored", "options", "expected"),
+    [
+        (RGB, dict(compression="lzw", tile=(16, 16)), RGB),
+        (PLANES * np.uint16(257), dict(photometric="rgb", planarconfig="separate"), RGB),
+        (PLANES, dict(imagej=True, metadata=dict(axes="CYX")), RGB),
+        (PLANES[:2], dict(ome=True, metadata=dict(axes="CYX")), RGB * [1, 1, 0]),
+        (RGB, dict(photometric="minisblack", planarconfig="contig"), RGB),
+        (np.dstack([RGB, GREY]), dict(photometric="rgb", extrasamples=["unassalpha"]), RGB),
+        (~(GREY * np.uint16(257)), dict(photometric="miniswhite"), GREY[..., None]),
+        (GREY < 99, dict(photometric="miniswhite"), (GREY >= 99)[..., None] * 255),
+        (GREY, dict(colormap=COLOURS), RGB * [1, 0, 0]),
+        (np.dstack([~RGB, 0 * GREY]), dict(photometric="separated"), RGB),
+    ],
+)
+def test_tiff_layouts(stored, options, expected, tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", stored, **options)
+    assert read_header(tmp_path / "a.tif").stored == (30, 20)
+    assert np.array_equal(read_image(tmp_path / "a.tif"), np.broadcast_to(expected, RGB.shape))
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_tiff_is_turned_as_a_png_would_be(orientation, tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", RGB, extratags=[(274, "H", 1, orientation, True)])
+    (image := Image.fromarray(RGB)).getexif()[274] = orientation
+    expected = ImageOps.exif_transpose(image)
+    assert np.array_equal(read_image(tmp_path / "a.tif"), expected)
+    assert read_header(tmp_path / "a.tif").upright == expected.size
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "message"),
+    [
+        ((5, 20, 30), dict(photometric="minisblack"), "stack of 5 planes"),
+        ((2, 3, 20, 30), dict(imagej=True, metadata=dict(axes="ZCYX")), "stack of 2 planes"),
+        ((20, 30, 4), dict(photometric="rgb", extrasamples=["unspecified"]), "4 bands"),
+        ((6, 20, 30), dict(photometric="minisblack", planarconfig="separate"), "6 bands"),
+    ],
+)
+def test_stacks_and_extra_bands_are_refused_from_the_header(shape, options, message, tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", np.zeros(shape, np.uint8), **options)
+    with pytest.raises(ImageError, match=rf"a\.tif.*{message}"):
+        read_header(tmp_path / "a.tif")
+
+
+@pytest.mark.parametrize("compression", [None, "lzw", "zlib"])
+def test_a_damaged_tiff_is_read_or_named(compression, tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", RGB, compression=compression)
+    whole, random, refused = (tmp_path / "a.tif").read_bytes(), np.random.default_rng(0), 0
+    for place in range(4, 400, 3):
+        changed = whole[:place] + random.bytes(1) + whole[place + 1 :]
+        (tmp_path / "a.tif").write_bytes(changed if place % 2 else whole[:place])
+        try:
+            assert read_image(tmp_path / "a.tif", value_range=(0, 1)).shape[2] == 3
+        except ImageError:
+            refused += 1
+    assert refused > 60
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "low", "step"),
+    [
+        ("a.png", np.uint16, 0, 4),
+        ("a.tif", np.uint16, 100, 16),
+        ("a.tif", np.int16, -1000, 8),
+        ("a.tif", np.int32, 5, 70_000),
+        ("a.tif", np.float32, -0.5, 1 / 255),
+    ],
+)
+@pytest.mark.parametrize("picture", [RGB, GREY[..., None]], ids=["colour", "grey"])
+def test_a_deep_image_is_the_picture_by_its_sets_range(name, dtype, low, step, picture, tmp_path):
+    stored = np.squeeze(low + picture.astype(float) * step).astype(dtype)
+    if name == "a.png":
+        cv2.imwrite(str(tmp_path / name), stored[..., ::-1] if stored.ndim == 3 else stored)
+    else:
+        tifffile.imwrite(tmp_path / name, stored, photometric="rgb" if stored.ndim == 3 else None)
+    header = read_header(tmp_path / name)
+    record = ImageRecord(
+        1, name, path=tmp_path / name, has_high_bit_depth=header.has_high_bit_depth
+    )
+    value_range = find_range([record])
+    assert value_range == pytest.approx((low, low + 255 * step))
+    expected = np.broadcast_to(picture, RGB.shape)
+    assert np.array_equal(read_image(tmp_path / name, value_range=value_range), expected)
+
+
+def test_the_range_covers_every_image_but_not_a_hot_pixel_or_nan():
+    dim, bright = np.full((300, 300, 1), 10.0), np.full((300, 300, 1), 900.0)
+    dim[0, 0], bright[0, 0] = 65535, np.nan
+    assert range_of([dim, bright]) == (10, 900)
+
+
+def test_a_black_or_white_result_is_warned_of(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", GREY * np.uint16(16))
+    with pytest.warns(RangeWarning, match="nearly black"):
+        assert read_image(tmp_path / "a.tif").max() == 15
+    with pytest.warns(RangeWarning, match="outside those of the training data, 0 to 1"):
+        read_image(tmp_path / "a.tif", value_range=(0, 1))
+    tifffile.imwrite(tmp_path / "a.tif", GREY / 255)
+    with pytest.raises(ImageError, match="floats"):
+        read_image(tmp_path / "a.tif")
+
+
+def test_heic_is_read_upright_with_its_extra(tmp_path, monkeypatch):
+    import pillow_heif
+
+    pixels = np.zeros((64, 96, 3), np.uint8)
+    pixels[:32, :48] = 200
+    (exif := Image.Exif())[274] = 6
+    pillow_heif.from_pillow(Image.fromarray(pixels)).save(tmp_path / "a.heic", exif=exif.tobytes())
+    assert read_header(tmp_path / "a.heic").upright == (64, 96)
+    assert np.abs(read_image(tmp_path / "a.heic") - np.rot90(pixels, -1).astype(int)).mean() < 3
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    with pytest.raises(ImageError, match=r"swin-det\[heic\]"):
+        read_header(tmp_path / "a.heic")
