@@ -33,9 +33,9 @@ register_random(TORCH_RANDOM := TorchRandom())
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Training the shared model alone would take a third of `make quick`."""
+    """`make quick` trains nothing."""
     for item in items:
-        if "trained" in item.fixturenames:
+        if {"trained", "tiny"} & set(item.fixturenames):
             item.add_marker("slow")
 
 
@@ -47,6 +47,14 @@ def quick_set_up():
         if find_spec("mmengine"):
             speed_up_mmengine(patch.setattr)
         yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def train_early(request, quick_set_up):
+    """The first of several processes trains the shared model at once, so that none waits for it."""
+    is_needed = any("trained" in item.fixturenames for item in request.session.items)
+    if is_needed and os.environ.get("PYTEST_XDIST_WORKER") == "gw0":
+        request.getfixturevalue("trained")
 
 
 @pytest.fixture(autouse=True)

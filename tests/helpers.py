@@ -1,10 +1,14 @@
 """Shared by all tests. Needs only torch."""
 
 import gc
+from copy import deepcopy
+from functools import cache
+from pathlib import Path
 
 import pytest
 import torch
 
+from swin_det.constants import CONFIGS
 from swin_det.models.spec import SwinSpec
 from swin_det.models.trunk import SwinTrunk
 
@@ -76,11 +80,18 @@ def outputs_and_gradients(model, images):
 
 
 def speed_up_mmengine(set_attribute):
-    """It lays a config out with yapf three times a run, and asks the compilers for their versions.
-    Both outlast a tiny run itself, as do its garbage collections over all the imports."""
-    from mmengine.config import config
+    """It lays a config out with yapf three times a run, asks the compilers for their versions, and
+    reads a dozen files for each shipped config. Together they outlast a tiny run itself."""
+    from mmengine.config import Config, config
     from mmengine.runner import runner
 
+    read, read_once = Config.fromfile, cache(Config.fromfile)
+
+    def fromfile(file, **options):
+        is_shipped = Path(file).parent == CONFIGS
+        return deepcopy(read_once(file, **options)) if is_shipped else read(file, **options)
+
+    set_attribute(Config, "fromfile", staticmethod(fromfile))
     set_attribute(config, "FormatCode", lambda text, **_: (text, False))
     set_attribute(runner, "collect_env", dict)
     gc.freeze()

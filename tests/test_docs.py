@@ -10,12 +10,14 @@ from tests.manual import ROOT, examples
 
 
 @pytest.mark.parametrize("page", ["backbone.md", "architecture.md"])
+@pytest.mark.slow
 def test_programs(page):
     assert examples(page)
     for program in examples(page):
         exec(program, {})
 
 
+@pytest.mark.slow
 def test_own_head(tmp_path):
     config, _, program = examples("own_head.md")
     (tmp_path / "example.py").write_text(config)

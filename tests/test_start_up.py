@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.datasets import annotation_file
+from tests.manual import ROOT
 
 
 def run(program, *arguments):
@@ -30,24 +31,29 @@ assert status == 0 and not {"torch", "mmengine", "cv2"} & sys.modules.keys()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "imports",
-    [
+def test_the_plugin_is_registered_in_any_order():
+    """Each order has a process of its own, forked once what they all need has been imported."""
+    program = """
+import os, sys, torch.distributed.fsdp, torchvision, transformers.models.auto.tokenization_auto
+import cv2, matplotlib.pyplot, scipy.optimize, scipy.stats
+assert not {"swin_det", "mmengine", "mmcv", "mmdet"} & sys.modules.keys()
+for imports in sys.argv[1:]:
+    if not os.fork():
+        exec(imports)
+        from mmdet.registry import HOOKS, MODELS
+        assert "SwinBackbone" in MODELS.module_dict and "LastAndBestHook" in HOOKS.module_dict
+        import mmcv.ops
+        assert len(mmcv.ops.nms(torch.tensor([[0.0, 0, 2, 2]] * 2), torch.ones(2), 0.5)[1]) == 1
+        os._exit(0)
+    assert os.wait()[1] == 0, imports
+"""
+    run(
+        program,
         "import swin_det, mmdet.apis",
         "import mmdet, swin_det",
         "import swin_det, mmcv.ops",
         "from swin_det.plugin.metric import NamedCocoMetric",
-    ],
-)
-def test_the_plugin_is_registered_in_any_order(imports):
-    program = f"""
-{imports}
-from mmdet.registry import HOOKS, MODELS
-assert "SwinBackbone" in MODELS.module_dict and "LastAndBestHook" in HOOKS.module_dict
-import mmcv.ops, torch
-assert len(mmcv.ops.nms(torch.tensor([[0.0, 0, 2, 2]] * 2), torch.ones(2), 0.5)[1]) == 1
-"""
-    run(program)
+    )
 
 
 @pytest.mark.slow
@@ -63,6 +69,7 @@ assert sum(loader) == 5
     run(program, annotation_file(shapes, "val"))
 
 
+@pytest.mark.slow
 def test_the_model_imports_with_torch_alone():
     program = """
 import sys
@@ -71,3 +78,9 @@ import swin_det.models.trunk
 assert swin_det.SinePositionEmbedding and "Detector" not in swin_det.__all__
 """
     run(program)
+
+
+@pytest.mark.parametrize("command", ["train", "test"])
+def test_mmdets_script_names_are_our_commands(command):
+    usage = subprocess.check_output([sys.executable, ROOT / f"tools/{command}.py", "--help"])
+    assert usage.startswith(f"usage: swin-det {command} ".encode())

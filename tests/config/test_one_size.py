@@ -20,6 +20,8 @@ from swin_det.run_spec import RunSpec
 from swin_det.weights.checkpoint import write_checkpoint
 from tests.runs import Plan
 
+NAMES = sorted(path.stem for path in CONFIGS.glob("*.py"))
+QUICK = ("demo", "mask2former_swin_t", "mask_rcnn_swin_t_lite")
 IMAGES = [np.zeros((height, width, 3), np.uint8) for height, width in [(30, 90), (50, 40)]]
 
 
@@ -44,7 +46,9 @@ def sizes_in_test(file, config, data):
 
 
 @pytest.mark.parametrize("image_size", [None, (448, 320)], ids=["as shipped", "448x320"])
-@pytest.mark.parametrize("name", sorted(path.stem for path in CONFIGS.glob("*.py")))
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in NAMES]
+)
 def test_every_road_resizes_alike(name, image_size, shapes, tmp_path):
     plan = Plan(name, shapes, image_size=image_size)
     write_checkpoint(plan.contents(), file := tmp_path / "last.pth")

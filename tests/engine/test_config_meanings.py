@@ -22,7 +22,7 @@ from tests.helpers import NARROW
 
 from mmdet.registry import LOOPS
 
-pytestmark = pytest.mark.usefixtures("without_report")
+pytestmark = [pytest.mark.usefixtures("without_report"), pytest.mark.slow]
 BOX_HEAD = "model.roi_head.bbox_head"
 
 
@@ -53,7 +53,6 @@ def with_paths(cfg, folder):
     return cfg
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("rule", ["greater", "less"])
 def test_checkpoint_options_are_honoured_across_a_resume(rule, run, tmp_path, monkeypatch):
     scores = {1: 0.2, 2: 0.5, 3: 0.1, 4: 0.3}
@@ -127,7 +126,6 @@ def test_a_short_run_that_never_saw_a_label_fails(run):
         run(cfg)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("has_two_metrics", [False, True])
 def test_each_set_gets_its_own_ap(has_two_metrics, trained, shapes, tmp_path):
     write_shapes(other := tmp_path / "b", 1, 3, seed=5)  # with the same ids and file names
@@ -202,7 +200,6 @@ def test_a_custom_loop_still_validates_in_tiles(run):
     assert shapes_seen == [(128, 128, 3)] * 5 and scores == run(tiny_config(), **options)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("channels", "color_type"), [(1, "grayscale"), (4, "unchanged")])
 def test_other_channels_predict_and_export_as_they_train(
     channels, color_type, run, shapes, tmp_path

@@ -23,6 +23,7 @@ from swin_det.predictor.torch_predictor import TorchPredictor
 from swin_det.run_spec import RunSpec
 from tests.datasets import annotation_file, squares
 from tests.detectors import labelled_batch
+from tests.manual import ROOT
 
 pytestmark = pytest.mark.usefixtures("without_report")
 
@@ -140,10 +141,13 @@ def test_a_pipeline_that_crops_first_keeps_the_images_own_scale():
 def test_35_megapixels_with_300_objects_in_under_3_gb(tiny, tmp_path):
     data = squares(tmp_path / "data", (7000, 5000), 300, 200)
     program = """
-import sys, swin_det
+import sys, swin_det, tests.helpers
+tests.helpers.speed_up_mmengine(setattr)
 swin_det.train(sys.argv[1], data=sys.argv[2], work_dir=sys.argv[3], epochs=1, image_size=(448, 320))
 print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 """
-    output = subprocess.check_output([sys.executable, "-c", program, tiny, data, tmp_path / "run"])
+    output = subprocess.check_output(
+        [sys.executable, "-c", program, tiny, data, tmp_path / "run"], cwd=ROOT
+    )
     assert int(output.split()[-1]) * 1024 < 3e9
     assert (tmp_path / "run/report/worst_1.png").exists()

@@ -16,7 +16,7 @@ from swin_det.errors import RunError
 from swin_det.weights.checkpoint import write_checkpoint
 from tests.detectors import tiny_config
 
-pytestmark = pytest.mark.usefixtures("without_report")
+pytestmark = [pytest.mark.usefixtures("without_report"), pytest.mark.slow]
 
 
 def last(folder):

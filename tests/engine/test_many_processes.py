@@ -29,20 +29,20 @@ def torchrun(*command, **options):
     ).returncode
 
 
-def run_job(shapes, folder, *variants):
+def run_job(shapes, checkpoint, folder, *variants):
     """Its folder, its exit status, and what each process saw."""
-    status = torchrun("-m", "tests.engine.two_processes", shapes, folder, *variants)
+    status = torchrun("-m", "tests.engine.two_processes", shapes, checkpoint, folder, *variants)
     return folder, status, *(torch.load(folder / f"seen_{rank}.pth") for rank in (0, 1))
 
 
 @pytest.fixture(scope="module")
-def job(shapes, tmp_path_factory):
-    return run_job(shapes, tmp_path_factory.mktemp("job"), *IN_SUITE[1:])
+def job(shapes, trained, tmp_path_factory):
+    return run_job(shapes, trained[0] / "last.pth", tmp_path_factory.mktemp("job"), *IN_SUITE[1:])
 
 
 @pytest.fixture(scope="module")
-def other_job(shapes, tmp_path_factory):
-    return run_job(shapes, tmp_path_factory.mktemp("other_job"), *IN_SWEEP)
+def other_job(shapes, trained, tmp_path_factory):
+    return run_job(shapes, trained[0] / "last.pth", tmp_path_factory.mktemp("other_job"), *IN_SWEEP)
 
 
 def test_gradients_are_the_mean_of_the_batches_alone(job):
@@ -76,16 +76,17 @@ def test_a_job_that_lost_a_process_ends_and_resumes(job, shapes):
     assert torch.load(folder / "killed/last.pth")["meta"]["iter"] == 2
     options = f"--data {shapes} --epochs 2 --work-dir {folder}/killed --launcher pytorch --resume"
     changes = ["--cfg-options", "optim_wrapper.clip_grad=None"]
-    assert torchrun("tools/train.py", folder / "plain_0.py", *options.split(), *changes) == 0
+    assert (
+        torchrun("-m", "tests.command", "train", folder / "plain_0.py", *options.split(), *changes)
+        == 0
+    )
     weights = torch.load(folder / "killed/last.pth")["state_dict"]
     torch.testing.assert_close(weights, first["plain"]["weights"], rtol=0, atol=0)
 
 
-def test_scores_equal_one_processs_on_an_odd_count(trained, shapes, tmp_path):
+def test_scores_equal_one_processs_on_an_odd_count(job, trained, shapes, tmp_path):
     checkpoint = trained[0] / "last.pth"
-    options = ["--data", shapes, "--work-dir", tmp_path, "--launcher=pytorch"]
-    assert torchrun("tools/test.py", "demo", checkpoint, *options) == 0
-    scores = json.loads((tmp_path / "metrics.json").read_text())
+    scores = json.loads((job[0] / "test/metrics.json").read_text())
     assert scores == evaluate("demo", checkpoint, data=shapes, work_dir=tmp_path / "one")
     assert scores["coco/bbox_mAP_50"] > 0.3
 

@@ -89,6 +89,7 @@ def test_mmengines_runner_trains_resumes_and_tests(trained, tmp_path):
     def runner(epochs):
         cfg = Config.fromfile(trained[0] / "demo.py")
         cfg.train_dataloader.dataset.indices = 4
+        cfg.val_dataloader.dataset.indices = 2
         cfg.merge_from_dict({"train_cfg.max_epochs": epochs, "resume": True})
         cfg.work_dir = str(tmp_path)
         return Runner.from_cfg(cfg)

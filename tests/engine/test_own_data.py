@@ -16,6 +16,7 @@ from swin_det.engine.train import train
 from swin_det.errors import InputError
 from tests.datasets import annotation_file, edited_copy, first, for_each, renumbered
 
+pytestmark = pytest.mark.slow
 NAMES = ["<script>alert('a')</script>", "$x^$ \x1b[2J", "气球 _1"]
 
 
@@ -122,7 +123,6 @@ def test_boxes_alone(shapes, tmp_path, capsys, without_report):
         train("mask2former_swin_t", data=data, work_dir=tmp_path)
 
 
-@pytest.mark.slow
 def test_classes_follow_their_names_into_a_checkpoint(trained, shapes, tmp_path, without_report):
     def swap_ids(contents):
         for_each("categories", lambda r: r.update(id=4 - r["id"]))(contents)

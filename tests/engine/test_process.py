@@ -17,7 +17,7 @@ from swin_det import InputError, evaluate, train
 from swin_det.engine.console import ProgressHook
 from tests.datasets import edited_copy, first
 
-pytestmark = pytest.mark.usefixtures("without_report")
+pytestmark = [pytest.mark.usefixtures("without_report"), pytest.mark.slow]
 
 
 def test_a_second_run_in_one_folder_is_refused(tiny, shapes, tmp_path, monkeypatch):

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -21,10 +22,10 @@ from swin_det.engine.train import train
 from swin_det.errors import InputError, Stopped
 from swin_det.plugin import dataset
 from tests.datasets import edited_copy, first, for_each
+from tests.manual import ROOT
 from tests.runs import ON_CPU, assert_same_run, load, signal_at
 
-pytestmark = pytest.mark.usefixtures("without_report")
-SLOW = pytest.mark.slow
+pytestmark = [pytest.mark.usefixtures("without_report"), pytest.mark.slow]
 WORKERS = {"train_dataloader.num_workers": 2, "train_dataloader.persistent_workers": True}
 BY_STEPS = {
     "train_cfg": dict(_delete_=True, type="IterBasedTrainLoop", max_iters=10, val_interval=6),
@@ -33,27 +34,39 @@ BY_STEPS = {
 }
 
 
+@pytest.fixture(scope="module")
+def unbroken(tiny, shapes, tmp_path_factory):
+    """The folder of a run of three epochs with the seed 7."""
+    with mock.patch("swin_det.engine.runner.write_report"):
+        train(
+            tiny, data=shapes, epochs=3, seed=7, work_dir=(folder := tmp_path_factory.mktemp("run"))
+        )
+    return folder
+
+
 @ON_CPU
 @pytest.mark.parametrize(
     ("options", "point", "step", "saved"),
     [
         (dict(cfg_options=WORKERS), "before_train_iter", 5, 6),
-        pytest.param({}, "before_train_iter", 3, 4, marks=SLOW),
-        pytest.param({}, "after_val_iter", 4, 4, marks=SLOW),
-        pytest.param(dict(accumulate=3), "before_train_iter", 4, 7, marks=SLOW),
-        pytest.param(dict(cfg_options=BY_STEPS), "before_train_iter", 4, 5, marks=SLOW),
+        ({}, "before_train_iter", 3, 4),
+        ({}, "after_val_iter", 4, 4),
+        (dict(accumulate=3), "before_train_iter", 4, 7),
+        (dict(cfg_options=BY_STEPS), "before_train_iter", 4, 5),
     ],
     ids=["workers", "end of epoch", "in validation", "accumulating", "counted in steps"],
 )
-def test_exact(options, point, step, saved, tiny, shapes, tmp_path, monkeypatch):
+def test_exact(options, point, step, saved, unbroken, tiny, shapes, tmp_path, monkeypatch):
+    is_usual = options in ({}, dict(cfg_options=WORKERS))  # workers change no result
     options = options | dict(data=shapes, epochs=3)
-    train(tiny, seed=7, work_dir=tmp_path / "unbroken", **options)
+    if not is_usual:
+        train(tiny, seed=7, work_dir=(unbroken := tmp_path / "unbroken"), **options)
     with monkeypatch.context() as patch, pytest.raises(Stopped):
         signal_at(patch, point, step)
         train(tiny, seed=7, work_dir=tmp_path / "run", **options)
     assert load(tmp_path / "run")["meta"]["iter"] == saved
     train(tiny, resume=True, work_dir=tmp_path / "run", **options)
-    assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+    assert_same_run(tmp_path / "run", unbroken)
 
 
 @pytest.fixture
@@ -130,12 +143,14 @@ def test_a_long_epoch_is_saved_on_the_way(tiny, shapes, tmp_path, monkeypatch, c
 
 
 @ON_CPU
-@pytest.mark.slow
-def test_a_signal_to_the_whole_job_prints_the_command_that_resumes(tiny, shapes, tmp_path):
-    command = ["train", str(tiny), "--data", str(shapes), "--epochs=8", "--seed=0"]
+def test_a_signal_to_the_whole_job_prints_the_command_that_resumes(
+    unbroken, tiny, shapes, tmp_path
+):
+    command = ["train", str(tiny), "--data", str(shapes), "--epochs=3", "--seed=7"]
     command += ["--cfg-options", *(f"{key}={value}" for key, value in WORKERS.items())]
     job = subprocess.Popen(
-        [sys.executable, "-m", "swin_det", *command, "--work-dir", tmp_path / "my run"],
+        [sys.executable, "-m", "tests.command", *command, "--work-dir", tmp_path / "my run"],
+        cwd=ROOT,
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,
@@ -148,8 +163,7 @@ def test_a_signal_to_the_whole_job_prints_the_command_that_resumes(tiny, shapes,
 
     program, *arguments = shlex.split(message.rpartition("To go on: ")[2].splitlines()[0])
     assert (program, main(arguments)) == ("swin-det", 0)
-    assert main([*command, "--work-dir", str(tmp_path / "unbroken")]) == 0
-    assert_same_run(tmp_path / "my run", tmp_path / "unbroken")
+    assert_same_run(tmp_path / "my run", unbroken)
 
 
 @pytest.mark.parametrize(

@@ -12,9 +12,10 @@ from swin_det.errors import Stopped
 from swin_det.weights.class_rows import carry_rows, match_classes
 from tests.datasets import edited_copy
 from tests.detectors import build_detector, tiny_config
+from tests.helpers import one_and_sweep
 from tests.runs import FROZEN, ON_CPU, assert_same_run, load, signal_at
 
-pytestmark = pytest.mark.usefixtures("without_report")
+pytestmark = [pytest.mark.usefixtures("without_report"), pytest.mark.slow]
 
 
 def reversed_after_a_star(contents):
@@ -92,7 +93,6 @@ def untrained(name, path, holds_config=True, **backbone):
     ],
     ids=["anchors", "no config", "another size", "cascade"],
 )
-@pytest.mark.slow
 def test_the_recipe_keeps_every_layer(name, options, recipe, shapes, tmp_path):
     start = untrained(name, tmp_path / "start.pth", **options)
     train(
@@ -120,8 +120,9 @@ def test_another_config_refuses_heads_that_it_would_drop(tiny, shapes, tmp_path)
 
 
 @ON_CPU
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["mask_rcnn_swin_t_3x", "cascade_mask_rcnn_swin_t_3x"])
+@pytest.mark.parametrize(
+    "name", one_and_sweep("cascade_mask_rcnn_swin_t_3x", "mask_rcnn_swin_t_3x")
+)
 def test_it_resumes_without_its_start(name, recipe, shapes, tmp_path, monkeypatch):
     start = untrained(name, tmp_path / "start.pth")
     options = dict(data=shapes, epochs=1, seed=0, start_from=start)

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from swin_det.engine.console import ProgressHook
+from swin_det.engine.evaluate import evaluate
 from swin_det.engine.seeding import seed_step
 from swin_det.engine.train import train
 from tests.detectors import tiny_config
@@ -54,7 +55,7 @@ def observe(seen):
         runner.optim_wrapper.optimizer.register_step_pre_hook(before_update)
 
     ProgressHook.before_train_iter = before_step
-    ProgressHook.after_run = lambda hook, run: seen.update(weights=run.model.module.state_dict())
+    ProgressHook.after_run = lambda _, run: seen.update(weights=run.model.module.state_dict())
 
 
 def record_writes(folder, written):
@@ -71,7 +72,7 @@ def die_in_second_epoch(hook, runner, **_):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-def main(data, folder, names):
+def main(data, checkpoint, folder, names):
     speed_up_mmengine(setattr)
     rank, results, written = int(os.environ["RANK"]), {}, []
     record_writes(folder / "runs", written)
@@ -83,6 +84,8 @@ def main(data, folder, names):
         changes = changes | {"optim_wrapper.clip_grad": None}
         train(file, work_dir=folder / "runs" / name, cfg_options=changes, **options)
         sys.modules["swin_det.engine.runner"].write_report = lambda *_: None  # once is enough
+    del ProgressHook.after_run
+    evaluate("demo", checkpoint, data=data, work_dir=folder / "test", launcher="pytorch")
     torch.save(results | dict(written=written), folder / f"seen_{rank}.pth")
 
     ProgressHook.before_train_iter = die_in_second_epoch
@@ -91,4 +94,4 @@ def main(data, folder, names):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:])
+    main(*map(Path, sys.argv[1:4]), sys.argv[4:])

@@ -47,6 +47,7 @@ def photo(shapes, tmp_path):
 
 @pytest.mark.parametrize("color_type", ["color", "grayscale"])
 @pytest.mark.parametrize("size", [(128, 128), (448, 320)])
+@pytest.mark.slow
 def test_the_graph_resizes_as_mmdet_does_to_the_last_bit(size, color_type):
     reader, axes = PixelReader(color_type), dict(image={0: "H", 1: "W"}, out={}, factors={})
     graph = _traced(end_to_end.Fit(size, reader), axes, torch.zeros(50, 60, 3, dtype=torch.uint8))

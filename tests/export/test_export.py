@@ -11,7 +11,7 @@ from swin_det import Detector, RunError, SwinBackbone, train
 from swin_det.cli.main import main
 from swin_det.export.writing import export
 from tests.detectors import tiny_config
-from tests.helpers import NARROW, assert_all_close, randomized
+from tests.helpers import NARROW, assert_all_close, one_and_sweep, randomized
 
 
 def outputs(path, array):
@@ -51,7 +51,7 @@ def test_mask_rcnn_finds_what_the_detector_does(trained, shapes, tmp_path):
 
 
 @pytest.mark.usefixtures("without_report")
-@pytest.mark.parametrize("name", ["demo", "faster_rcnn_swin_t"])
+@pytest.mark.parametrize("name", one_and_sweep("demo", "faster_rcnn_swin_t"))
 @pytest.mark.slow
 def test_finding_nothing(name, shapes, tmp_path):
     cfg = tiny_config(name)
@@ -83,6 +83,7 @@ def test_a_frozen_size_is_caught(part, target, trained, tmp_path, monkeypatch):
         ("demo", "untrained"),
     ],
 )
+@pytest.mark.slow
 def test_refusals(config, mention, tmp_path, capsys):
     assert main(["export", config, str(tmp_path / "a.onnx"), "--part", "detector"]) == 2
     assert mention in capsys.readouterr().err

@@ -10,6 +10,7 @@ from swin_det.cli.main import main
 
 
 @pytest.mark.parametrize("model", ["mask_rcnn", "cascade"])
+@pytest.mark.slow
 def test_all_200_are_found(model, real_data, tmp_path):
     folder = real_data / "official"
     expected = json.loads((folder / f"detections_{model}.json").read_text())

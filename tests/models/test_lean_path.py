@@ -159,6 +159,7 @@ def test_compiles_whole_and_once_for_all_sizes(train, backend, depths):
     assert counter.frame_count == 2  # torch's own rule: one for the first size, one for any
 
 
+@pytest.mark.slow
 def test_torchs_current_onnx_exporter_meets_only_standard_operators(images, monkeypatch):
     monkeypatch.setattr(torch.onnx, "is_in_onnx_export", lambda: True)
     model = narrow_trunk().eval()

@@ -133,6 +133,7 @@ def test_bad_input_is_named(bad, message):
         narrow_trunk()(bad)
 
 
+@pytest.mark.slow
 def test_needs_only_torch():
     program = (
         "import sys\n"

@@ -29,6 +29,7 @@ def test_takes_mmdets_arguments_in_order():
         ("large", dict(embed_dims=192, depths=(2, 2, 18, 2), num_heads=(6, 12, 24, 48))),
     ],
 )
+@pytest.mark.slow
 def test_sizes(arch, mmdet_arguments):
     with torch.device("meta"):
         ours = SwinBackbone(arch=arch)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from swin_det import SwinBackbone
 from swin_det.weights.layouts import split_at
-from tests.helpers import GRADIENT_TOLERANCE, assert_all_close, outputs_and_gradients
+from tests.helpers import GRADIENT_TOLERANCE, assert_all_close, one_and_sweep, outputs_and_gradients
 from tests.oracles import HUB_TINY, twins
 
 
@@ -22,7 +22,7 @@ def assert_same_function(ours, theirs, images):
 
 
 @pytest.mark.usefixtures("like_a_large_input")
-@pytest.mark.parametrize("attention", ["auto", "reference", "sdpa"])
+@pytest.mark.parametrize("attention", one_and_sweep("auto", "reference", "sdpa"))
 @given(
     batch=st.integers(1, 2),
     size=st.tuples(st.integers(1, 140), st.integers(1, 140)),
@@ -82,6 +82,7 @@ def real_tiny():
 
 @pytest.mark.parametrize("size", [(224, 224), (250, 331), (36, 40), (5, 3), (1, 1)])
 @torch.no_grad()
+@pytest.mark.slow
 def test_real_weights_give_what_transformers_gives(real_tiny, size):
     ours, theirs = real_tiny
     images = torch.randn(1, 3, *size)

@@ -230,6 +230,7 @@ def test_fp16_stays_finite_on_padded_maps(path, autocast):
     assert_all_close(outputs, full(images), 0.1)
 
 
+@pytest.mark.slow
 def test_the_lean_path_holds_less_than_torchvision():
     def held(run):
         storages = {}

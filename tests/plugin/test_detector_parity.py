@@ -40,6 +40,7 @@ def test_same_detections(detectors):
         assert (found.masks.int() - expected.masks.int()).abs().max() <= 1
 
 
+@pytest.mark.slow
 def test_same_first_losses(detectors):
     losses = []
     for detector in detectors:

@@ -63,6 +63,7 @@ def test_config_names(current):
         assert set(interface["configs"]) <= set(current["configs"])
 
 
+@pytest.mark.slow
 def test_a_work_folder_stopped_in_mid_run_goes_on(shapes, tmp_path, monkeypatch, capsys):
     """The release was stopped by SIGTERM after step 4 of 9, in the second epoch of this command."""
     run, data = shutil.copytree(RELEASED / "run", tmp_path / "run"), tmp_path / "data"

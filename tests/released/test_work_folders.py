@@ -11,6 +11,7 @@ import pytest
 from swin_det import train
 from swin_det.weights.checkpoint import read_checkpoint
 from swin_det.weights.format_1 import run_spec_in
+from tests.helpers import one_and_sweep
 from tests.released import work_folders
 from tests.released.work_folders import RUNS
 from tests.runs import FROZEN
@@ -52,7 +53,7 @@ def test_the_releases_own_onnx_file():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", one_and_sweep("lite", "held_out", "tiled"))
 def test_export(name):
     assert_same_objects(work_folders.exported(name), EXPECTED[name]["export"])
 

@@ -28,6 +28,7 @@ from tests.helpers import one_and_sweep
 from tests.runs import FROZEN, load
 
 NAME, FILE = "mask_rcnn_swin_t_3x_coco", "mask_rcnn_swin_tiny_patch4_window7.pth"
+MMDETS = "mask-rcnn_swin-t-p4-w7_fpn_1x_coco"
 PANOPTIC = "mask2former_swin-t-p4-w7-224_8xb2-lsj-50e_coco-panoptic"
 
 
@@ -144,7 +145,7 @@ def test_mmdets_names_run_on_our_backbone(name, publish, shapes):
 @pytest.mark.slow
 @pytest.mark.usefixtures("without_report")
 @pytest.mark.parametrize(
-    "name", one_and_sweep(*dict.fromkeys([PANOPTIC, *(p.name for p in zoo.published_detectors())]))
+    "name", one_and_sweep(*dict.fromkeys([MMDETS, *(p.name for p in zoo.published_detectors())]))
 )
 def test_each_name_starts_a_run_with_its_own_config(name, publish, tmp_path):
     published, data = publish(name), tmp_path / "data"
@@ -152,6 +153,9 @@ def test_each_name_starts_a_run_with_its_own_config(name, publish, tmp_path):
     one_step = dict(_delete_=True, type="IterBasedTrainLoop", max_iters=1, val_interval=1)
     options = FROZEN | {"train_cfg": one_step, "log_processor.by_epoch": False}
     options |= {"default_hooks.checkpoint": dict(_delete_=True, by_epoch=False)}
+    if "rcnn" in name:  # few regions, to be quick
+        options["model.train_cfg.rpn_proposal.max_per_img"] = 8
+        options["model.test_cfg.rpn.max_per_img"] = 8
     side = 256 if name.startswith(("ddq", "dino")) else 128  # room for their 900 queries
     flags = dict(
         data=data, image_size=(side, side), batch_size=1, seed=0, work_dir=tmp_path / "run"
