@@ -11,11 +11,14 @@ from swin_det.data.labels.source import DataSource
 from swin_det.data.labels.summary import check
 
 _OBJECTS = 7  # an image, as in COCO
-_CORNERS = "<xmin>9</xmin><ymin>9</ymin><xmax>40</xmax><ymax>30</ymax>"
+_CORNERS = "<xmin>{}</xmin><ymin>9</ymin><xmax>40</xmax><ymax>30</ymax>"
 _OBJECT = f"<object><name>cat</name><bndbox>{_CORNERS}</bndbox></object>"
 _LABELS = {
-    "YOLO": (".txt", "0 0.5 0.5 0.25 0.25\n" * _OBJECTS),
-    "VOC": (".xml", f"<annotation>{_OBJECT * _OBJECTS}</annotation>"),
+    "YOLO": (".txt", "".join(f"0 0.5{n} 0.5 0.25 0.25\n" for n in range(_OBJECTS))),
+    "VOC": (
+        ".xml",
+        f"<annotation>{''.join(map(_OBJECT.format, range(1, _OBJECTS + 1)))}</annotation>",
+    ),
 }
 
 

@@ -32,8 +32,9 @@ def writing_to(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Open a file that takes the place of `path` only once it is complete and on disk."""
+def replacing(path: Path, is_durable: bool = True) -> Iterator[BinaryIO]:
+    """Open a file that takes the place of `path` only once it is complete and, if `is_durable`,
+    on disk."""
     partial = path.with_name(f"{path.name}.partial")
     try:
         with writing_to(path):
@@ -41,9 +42,11 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             with partial.open("wb") as file:
                 yield file
                 file.flush()
-                os.fsync(file.fileno())
+                if is_durable:
+                    os.fsync(file.fileno())
             partial.replace(path)
-            _sync_folder(path.parent)
+            if is_durable:
+                _sync_folder(path.parent)
     finally:
         with suppress(OSError):
             partial.unlink()
@@ -52,9 +55,18 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 def set_aside(path: Path) -> None:
     """Rename what is there, if anything, and say so."""
     if path.exists():
-        names = (path.with_stem(f"{path.stem}_before_{number}") for number in count(1))
-        earlier = path.rename(next(name for name in names if not name.exists()))
-        tell(f"The earlier {path.name} is now {earlier}.")
+        tell(f"The earlier {path.name} is now {path.rename(_free_name(path, 'before'))}.")
+
+
+def keep_unfinished(unfinished: Path, target: Path) -> None:
+    """Give what should have become `target` a visible name beside it, and say so."""
+    kept = unfinished.rename(_free_name(target, "unfinished"))
+    tell(f"What was written of {target.name} is in {kept}.")
+
+
+def _free_name(path: Path, word: str) -> Path:
+    names = (path.with_stem(f"{path.stem}_{word}_{number}") for number in count(1))
+    return next(name for name in names if not os.path.lexists(name))
 
 
 def _sync_folder(folder: Path) -> None:

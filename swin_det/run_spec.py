@@ -22,6 +22,7 @@ _SAVED_AS_THEY_ARE = (
     "value_range",
     "boxes_only",
     "things_only",
+    "no_flip",
     "max_detections",
     "scored_detections",
     "proposals",
@@ -62,6 +63,7 @@ class RunSpec:
     value_range: ValueRange | None = None  # of images with over 8 bits
     boxes_only: bool = False
     things_only: bool = False  # whether the parts that learn stuff maps are left out
+    no_flip: bool = False
     max_detections: int | None = None  # for one image, or one tile
     scored_detections: int | None = None  # for a whole image
     proposals: int | None = None  # the fewest that the RPN passes on in testing

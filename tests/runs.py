@@ -13,7 +13,7 @@ from swin_det.config.loading import load_config
 from swin_det.config.reading import read_training_data
 from swin_det.config.resolve import resolve
 from swin_det.config.runtime import Machine
-from swin_det.data.labels.source import DataSource
+from swin_det.data.labels.source import DataSource, source_of
 from swin_det.engine.console import ProgressHook
 from swin_det.run_spec import RunSpec
 from swin_det.weights.checkpoint import Checkpoint, plain
@@ -29,7 +29,7 @@ class Plan:
     def __init__(self, config, data, checkpoint=None, machine=None, resume=False, **flags):
         cfg = load_config(config) if isinstance(config, str | Path) else config
         flags = replace(RunSpec.of_flags(**flags), work_dir=Path("run"), resume=resume)
-        run_data = read_training_data(cfg, flags, DataSource(data))
+        run_data = read_training_data(cfg, flags, source_of(data, DataSource()))
         self.spec, notes = resolve(cfg, flags, run_data, checkpoint, machine or Machine())
         self.cfg, self.notes = apply(cfg, self.spec), "\n".join(text for _, text in notes)
 

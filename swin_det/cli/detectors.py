@@ -44,10 +44,12 @@ def add_predict(parser: ArgumentParser) -> None:
     add("--agnostic-nms", action="store_true", help="do so whatever their classes")
     text = "cut images into tiles of this side, or 0 for none; default: as in training"
     add("--tile", type=int, metavar="SIZE", help=text)
+    text = "merge the tiles with one pass over the whole image, for objects larger than a tile"
+    add("--whole-image", action="store_true", help=text)
     add("--batch-size", type=flags.count, metavar="N", help="default: 4 on a GPU, else 1")
     flags.add_device(parser)
     flags.add_max_detections(parser)
-    add("--ids", metavar="FILE.json", help="take image and category ids from this annotation file")
+    add("--ids", metavar="DIR|FILE", help="take image and category ids from these labels")
     flags.add_image_size(parser, "default: the size used in training")
     flags.add_config_option(parser)
 

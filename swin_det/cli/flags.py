@@ -52,7 +52,8 @@ def add_image_size(parser: ArgumentParser, text: str) -> None:
 def add_run_flags(parser: ArgumentParser) -> None:
     """Those of `train` and `test`."""
     add = parser.add_argument
-    add("--data", metavar="DIR", help="a folder of labelled images; sets the classes too")
+    text = "a folder of labelled images, which sets the classes too; repeat it to join several"
+    add("--data", action="append", metavar="DIR", help=text)
     add("--val-file", metavar="FILE", help="the labels to score on")
     add_images(parser)
     add_skip_missing(parser)

@@ -17,7 +17,8 @@ def add_eval(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("truth", metavar="TRUTH", help="a label file or a data folder; left out with --data")
     add("results", metavar="RESULTS.json", help="or a second set of labels").required = False
-    add("--data", metavar="DIR", help="score on the images that `train --data DIR` validates on")
+    text = "score on the images that `train --data DIR` validates on; repeat it as there"
+    add("--data", action="append", metavar="DIR", help=text)
     add("--val-file", metavar="FILE", help="the labels to score against, if another split")
     flags.add_images(parser)
     flags.add_scorer(parser)
@@ -26,16 +27,15 @@ def add_eval(parser: ArgumentParser) -> None:
 
 
 def run_eval(
-    truth: str, results: str | None, data: str | None, as_json: bool, **options: Any
+    truth: str, results: str | None, data: list[str] | None, as_json: bool, **options: Any
 ) -> None:
     from swin_det.evaluation.results_file import score
 
-    paths = [path for path in (data, truth, results) if path is not None]
-    if len(paths) != 2:
+    if (data is None) == (results is None):
         raise InputError(
             "Give the truth and the results: `eval TRUTH RESULTS`, or `eval --data DIR RESULTS`."
         )
-    metrics = score(paths[0], paths[1], as_in_training=data is not None, **options)
+    metrics = score(data or truth, results or truth, as_in_training=data is not None, **options)
     if as_json:
         print(json.dumps(metrics, indent=2))
     else:
@@ -63,7 +63,10 @@ def run_check(draw: str | None, as_json: bool, **options: Any) -> None:
             prefix = f"{number}_{Path(summary.photos).name}"
             summary.problems.extend(draw_samples(labels, Path(draw).expanduser(), prefix))
         files.append(summary)
-    print(json.dumps(_totals(files), indent=2) if as_json else "\n\n".join(map(_text, files)))
+    if as_json:
+        print(json.dumps(_totals(files), indent=2))
+    else:
+        print(files[0].account, *map(_text, files), sep="\n\n")
     refuse_errors([p for file in files for p in file.problems if p.severity == "error"])
 
 
@@ -88,6 +91,7 @@ def _totals(summaries: list[Any]) -> dict[str, Any]:
         return files[0]
     names = dict.fromkeys(name for file in files for name in file["classes"])
     return dict(
+        account=files[0]["account"],
         images=sum(file["images"] for file in files),
         instances=sum(file["instances"] for file in files),
         classes={name: sum(file["classes"].get(name, 0) for file in files) for name in names},

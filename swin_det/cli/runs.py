@@ -39,6 +39,7 @@ def add_train(parser: ArgumentParser) -> None:
     add("--val-images", metavar="DIR", help="the validation images' folder, if not --images")
     text = "train on crops of this side at the images' own scale, and validate in tiles"
     add("--tile", type=flags.count, metavar="SIZE", help=text)
+    add("--no-flip", action="store_true", help="never mirror images, as left and right matter")
     add("--tensorboard", action="store_true", help="also log to TensorBoard")
     add("--epochs", type=flags.count, metavar="N", help="scales the learning rate schedule too")
     add("--accumulate", type=flags.count, metavar="N", help="accumulate gradients over N batches")

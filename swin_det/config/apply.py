@@ -4,7 +4,7 @@ from copy import deepcopy
 
 from mmengine.config import Config
 
-from swin_det.config import classes, data, limits, masks, pixels, runtime, schedule, start
+from swin_det.config import classes, data, flips, limits, masks, pixels, runtime, schedule, start
 from swin_det.config.image_size import set_image_size
 from swin_det.config.loading import merge_options
 from swin_det.config.model import set_pruning, use_our_backbone
@@ -95,6 +95,8 @@ def _meet_requirements(cfg: Config, spec: RunSpec) -> None:
     if spec.boxes_only:
         masks.drop_masks(cfg)
     masks.allow_mask_forms(cfg, spec.has_rle_masks, spec.lacks_some_masks)
+    if spec.no_flip:
+        flips.drop_flips(cfg)
     if spec.drops_colour_jitter:
         pixels.drop_colour_jitter(cfg)
     if spec.uses_our_backbone:

@@ -10,7 +10,7 @@ from mmengine.config import Config
 
 from swin_det.config_dicts import datasets_of, nested_dicts
 from swin_det.data.labels.annotations import Annotations
-from swin_det.data.labels.splits import Location, Phase, Split
+from swin_det.data.labels.splits import Location, Phase, Split, sets_as_config, sets_in_config
 from swin_det.errors import InputError
 from swin_det.plugin.dataset import with_our_loader
 
@@ -41,6 +41,10 @@ def set_data(cfg: Config, phase: Phase, location: Location) -> None:
     datasets[0]["data_prefix"] = dict(img=str(location.image_folder))
     for metric in metrics_of(cfg, phase):
         metric.update(type=_METRIC, ann_file=file)
+    for node in (datasets[0], *metrics_of(cfg, phase)):
+        node.pop("sets", None)
+        if location.sets:
+            node["sets"] = sets_as_config(location.sets)
 
 
 def set_scoring(cfg: Config, **options: Any) -> None:
@@ -113,4 +117,5 @@ def _location_of(dataset: dict[str, Any]) -> Location | None:
         return None
     root, images = Path(dataset.get("data_root") or ""), dataset.get("data_prefix") or {}
     division = dataset.get("part"), bool(dataset.get("covers_classes"))
-    return Location(root / dataset["ann_file"], root / images.get("img", ""), *division)
+    sets = sets_in_config(dataset.get("sets"))
+    return Location(root / dataset["ann_file"], root / images.get("img", ""), *division, sets)

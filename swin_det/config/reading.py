@@ -9,12 +9,22 @@ from swin_det.config.apply import apply
 from swin_det.config.data import locations_of
 from swin_det.config.pixels import takes_raw_files
 from swin_det.data.labels.annotations import Annotations
+from swin_det.data.labels.formats import coco, format_of
 from swin_det.data.labels.formats.folders import on_disk
 from swin_det.data.labels.holdout import fingerprint
 from swin_det.data.labels.identity import Identity
 from swin_det.data.labels.image_records import Leniency
-from swin_det.data.labels.source import DataSource
-from swin_det.data.labels.splits import Location, Phase, RunData, Split, read_splits, warnings_of
+from swin_det.data.labels.problems import refuse_errors
+from swin_det.data.labels.source import Source
+from swin_det.data.labels.splits import (
+    Location,
+    Phase,
+    RunData,
+    Split,
+    files_of,
+    read_splits,
+    warnings_of,
+)
 from swin_det.data.media.images import find_range
 from swin_det.errors import InputError, Notes
 from swin_det.run_spec import RunSpec
@@ -23,7 +33,7 @@ _TITLES = dict(train="Training", val="Validation", test="Test data")
 
 
 def read_training_data(
-    cfg: Config, flags: RunSpec, source: DataSource, resumed: RunSpec | None = None
+    cfg: Config, flags: RunSpec, source: Source, resumed: RunSpec | None = None
 ) -> RunData:
     """Read the training and validation labels. A resumed run divides a file as it did before."""
     locations: dict[Phase, Location] = {}
@@ -36,10 +46,13 @@ def read_training_data(
     draft = apply(cfg, RunSpec(data=locations, overrides=flags.overrides))
     leniency = Leniency(source.skip_missing, takes_raw_files(draft))
     given = dict(zip(locations, read_splits(locations.values(), leniency), strict=True))
+    notes = Notes()
+    if given:
+        _account_for(source, given.values(), notes)
     if given and not (labels := given["train"].whole_file).instances:
         raise InputError(f"{labels.path} has no annotations to train on. Export it with labels.")
 
-    data = _read(draft, ("train", "val"), source, given, leniency, Notes())
+    data = _read(draft, ("train", "val"), source, given, leniency, notes)
     if not (training_labels := data.training_labels):
         return data
     images = [image for labels in training_labels for image in labels.images]
@@ -47,7 +60,7 @@ def read_training_data(
     return replace(data, identity=Identity.of(training_labels), value_range=value_range)
 
 
-def read_test_data(cfg: Config, flags: RunSpec, source: DataSource, trained: RunSpec) -> RunData:
+def read_test_data(cfg: Config, flags: RunSpec, source: Source, trained: RunSpec) -> RunData:
     """Read the labels to score on. Of a file that training divided, those are the held-out ones."""
     notes, given = Notes(), dict[Phase, Split]()
     with_options = apply(cfg, RunSpec(overrides=flags.overrides))
@@ -55,6 +68,8 @@ def read_test_data(cfg: Config, flags: RunSpec, source: DataSource, trained: Run
     if source:
         location, is_only_split = source.for_testing()
         (split,) = read_splits([location], leniency)
+        if location.sets or format_of(location.file) is not coco:  # else it names all it has
+            _account_for(source, [split], notes)
         if held_out := _held_out_of(split, trained):
             notes.info("Training divided this file, so only the images that it held out count.")
         elif is_only_split:
@@ -69,10 +84,19 @@ def read_test_data(cfg: Config, flags: RunSpec, source: DataSource, trained: Run
     return data
 
 
+def _account_for(source: Source, splits: Iterable[Split], notes: Notes) -> None:
+    """Say which of the source's files are unused, and refuse data whose labels would be lost."""
+    accounts = source.accounts(files_of(splits))
+    refuse_errors([problem for account in accounts for problem in account.problems])
+    for account in accounts:
+        notes.info(account.line, *account.notes)
+        notes.warn(*(f"{problem.file}: {problem}" for problem in account.problems))
+
+
 def _read(
     draft: Config,
     phases: Iterable[Phase],
-    source: DataSource,
+    source: Source,
     given: dict[Phase, Split],
     leniency: Leniency,
     notes: Notes,
@@ -94,16 +118,17 @@ def _read(
 
     notes.warn(*source.found.notes)
     notes.warn(*(f"{problem.file}: {problem}" for problem in warnings_of(splits)))
-    files = {split.location.file: split.whole_file for each in splits.values() for split in each}
-    for file, labels in files.items():
-        notes.info(*(f"{file}: {note}" for note in labels.notes))
+    for labels in files_of(split for each in splits.values() for split in each):
+        notes.info(*(f"{labels.path}: {note}" for note in labels.notes))
     for phase, each in splits.items():
         notes.info(*(f"{_TITLES[phase]}: {split}." for split in each))
     return RunData(splits, given, notes)
 
 
 def _held_out_of(split: Split, trained: RunSpec) -> Split | None:
-    if not trained.hold_out or trained.hold_out.fingerprint != fingerprint(split.whole_file):
+    if split.location.sets or not trained.hold_out:
+        return None
+    if trained.hold_out.fingerprint != fingerprint(split.whole_file):
         return None
     held_out = split.held_out(trained.hold_out.covers_classes)
     if trained.trained_on is None:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from mmengine.config import Config
 
-from swin_det.config import limits, masks, pixels, schedule
+from swin_det.config import flips, limits, masks, pixels, schedule
 from swin_det.config.apply import apply
 from swin_det.config.classes import training_classes
 from swin_det.config.image_size import rounded_size, test_scale
@@ -23,7 +23,8 @@ from swin_det.data.geometry import tiles
 from swin_det.data.labels.holdout import fingerprint
 from swin_det.data.labels.splits import RunData
 from swin_det.data.labels.summary import small_objects_note
-from swin_det.errors import InputError, Notes
+from swin_det.data.media import bit_depth
+from swin_det.errors import InputError, Notes, some_of
 from swin_det.run_spec import HoldOut, RunSpec
 from swin_det.weights.checkpoint import Checkpoint
 
@@ -57,7 +58,8 @@ def resolve(
         spec = _with_checkpoint(cfg, spec, checkpoint, notes)
 
     draft = apply(cfg, spec)
-    spec = _with_pixels(draft, spec, data, resumed, notes)
+    spec = _with_value_range(draft, spec, data, checkpoint, notes)
+    spec = _with_pixels(draft, spec, data, notes)
     spec = _with_masks(draft, spec, data, notes)
     spec = _with_length(cfg, draft, spec, data, resumed, notes)
     spec = _with_batches(draft, spec, data, resumed, machine)
@@ -88,7 +90,7 @@ def _with_data(cfg: Config, spec: RunSpec, data: RunData, notes: Notes) -> RunSp
     if not data.splits["train"]:
         return spec
     first, hold_out = data.splits["train"][0], None
-    if first.location.part is not None:
+    if first.location.part is not None and not first.location.sets:
         hold_out = HoldOut(fingerprint(first.whole_file), first.location.covers_classes)
     ids = tuple((name, key) for key, name in first.annotations.categories.items())
     return replace(spec, category_ids=ids, hold_out=hold_out, trained_on=data.identity)
@@ -147,22 +149,42 @@ def _is_same_source(one: str, other: str | None) -> bool:
     return Path(one).expanduser().resolve() == Path(other).expanduser().resolve()
 
 
-def _with_pixels(
-    draft: Config, spec: RunSpec, data: RunData, resumed: RunSpec | None, notes: Notes
+def _with_value_range(
+    draft: Config, spec: RunSpec, data: RunData, checkpoint: Checkpoint | None, notes: Notes
 ) -> RunSpec:
-    """Add the value range and the tiles."""
-    value_range = pixels.value_range_in(draft, "train") or data.value_range
-    if resumed is not None:
-        value_range = resumed.value_range
+    """Add the range of images with over 8 bits. Trained weights expect the one that they had."""
+    stated, found = pixels.value_range_in(draft, "train"), data.value_range
+    earlier = checkpoint.spec.value_range if checkpoint else None
+    value_range = stated or found
+    if spec.resume:
+        value_range = earlier
+    elif earlier and not stated and found and not bit_depth.fits(found, earlier):
+        notes.warn(
+            "The detector to start from was trained on values from {:g} to {:g}, and this data's "
+            "run from {:g} to {:g}, so the range changes.".format(*earlier, *found)
+        )
+    elif earlier and not stated:
+        value_range = earlier
+        notes.info("The range of values is that of the detector to start from.")
     if value_range is not None:
         notes.info("Images of over 8 bits are scaled from {:g} to {:g}.".format(*value_range))
+    return replace(spec, value_range=value_range)
+
+
+def _with_pixels(draft: Config, spec: RunSpec, data: RunData, notes: Notes) -> RunSpec:
+    """Add the tiles, and leave out or warn of the training steps that do not suit the data."""
+    if flips.has_flips(draft) and (handed := flips.handed_classes(training_classes(draft))):
+        notes.warn(
+            f"Training mirrors images, but the classes {some_of(map(repr, handed))} seem to tell "
+            "left from right. If they do, they cannot be learnt so: give --no-flip."
+        )
     if drops_jitter := pixels.has_unfit_colour_jitter(draft):
         notes.warn("YOLOXHSVRandomAug is left out, as the images are not loaded as 8-bit colour.")
     own_tiles = (dataset.get("tile") for dataset in datasets_of(draft, "train"))
     tile = spec.tile or next(filter(None, own_tiles), None)
     if tile is None and (size := test_scale(draft)):
         notes.warn(*(small_objects_note(labels, size) for labels in data.training_labels))
-    return replace(spec, value_range=value_range, tile=tile, drops_colour_jitter=drops_jitter)
+    return replace(spec, tile=tile, drops_colour_jitter=drops_jitter)
 
 
 def _with_masks(draft: Config, spec: RunSpec, data: RunData, notes: Notes) -> RunSpec:

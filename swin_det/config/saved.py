@@ -69,7 +69,7 @@ def testing_config(checkpoint: Checkpoint) -> Config:
     pack = dict(type="PackDetInputs", meta_keys=_META_KEYS)
     dataset: dict[str, Any] = dict(data_root="data/coco/", **_COCO_VAL)
     if type_name(saved).endswith("CocoDataset"):
-        keys = ("data_root", "ann_file", "data_prefix", "part", "covers_classes")
+        keys = ("data_root", "ann_file", "data_prefix", "part", "covers_classes", "sets")
         dataset = {key: saved.get(key) for key in keys}
     dataset.update(type="NamedCocoDataset", test_mode=True)
     dataset["pipeline"] = [loading_step(saved), *resizing, pack]
@@ -84,7 +84,9 @@ def testing_config(checkpoint: Checkpoint) -> Config:
         model=model,
         test_cfg=dict(type="TestLoop"),
         test_dataloader=dict(dataset=dataset, sampler=sampler, batch_size=1, num_workers=2),
-        test_evaluator=dict(type="NamedCocoMetric", ann_file=file, metric=kinds),
+        test_evaluator=dict(
+            type="NamedCocoMetric", ann_file=file, metric=kinds, sets=dataset.get("sets")
+        ),
     )
     return Config(parts, cfg_text="\n", filename=f"{Path(checkpoint.source).stem}.py")
 

@@ -1,8 +1,10 @@
 """The values in a COCO file, however a tool spells them. None stands for "no such value"."""
 
 import json
+from collections.abc import Collection, Mapping
 from math import hypot, isfinite
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, Generic, NamedTuple, TypeVar
 from unicodedata import normalize
 
@@ -23,6 +25,10 @@ class Records(NamedTuple):
     categories: list[Record]
     annotations: list[Record]
     is_normalised: bool = False  # whether coordinates run from 0 to 1, and not in pixels
+    label_files: Mapping[Id, str] = MappingProxyType({})  # by image, where each has its own
+    opened_files: Collection[str] = ()  # those, and any other that the reader has dealt with
+    embedded: Collection[Id] = ()  # the images whose pixels are in their label file
+    has_upright_labels: bool = False  # whatever EXIF rotation the stated sizes suggest
 
 
 class Position(int):

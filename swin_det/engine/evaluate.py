@@ -14,7 +14,7 @@ from swin_det.config.loading import default_work_dir, require_keys
 from swin_det.config.reading import read_test_data
 from swin_det.config.trained import read_detector, resolve_testing, trained_config
 from swin_det.constants import DEFAULT_SCORE
-from swin_det.data.labels.source import DataSource
+from swin_det.data.labels.source import DataFlag, DataSource, source_of
 from swin_det.engine.process import lock_work_dir, running_on, this_machine
 from swin_det.engine.runner import SwinDetRunner
 from swin_det.engine.scoring_loops import DumpResults
@@ -36,7 +36,7 @@ def evaluate(
     config: str | Path | None = None,
     checkpoint: str | Path | None = None,
     *,
-    data: str | Path | None = None,
+    data: DataFlag = None,
     val_file: str | Path | None = None,
     images: str | Path | None = None,
     skip_missing: bool = False,
@@ -62,7 +62,9 @@ def evaluate(
     if checkpoint is None:
         raise InputError("Give the checkpoint to score.")
     show_dir, out = (Path(path).expanduser() if path else None for path in (show_dir, out))
-    source = DataSource(data, val_file=val_file, images=images, skip_missing=skip_missing)
+    source = source_of(
+        data, DataSource(val_file=val_file, images=images, skip_missing=skip_missing)
+    )
     flags = RunSpec.of_flags(
         cfg_options,
         image_size=image_size,

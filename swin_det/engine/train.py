@@ -14,7 +14,7 @@ from swin_det.config.loading import default_work_dir, load_config, require_keys
 from swin_det.config.reading import read_training_data
 from swin_det.config.resolve import resolve
 from swin_det.config.trained import read_detector
-from swin_det.data.labels.source import DataSource
+from swin_det.data.labels.source import DataFlag, DataSource, source_of
 from swin_det.engine.process import lock_work_dir, running_on, this_machine
 from swin_det.engine.runner import SwinDetRunner
 from swin_det.errors import import_extra
@@ -35,7 +35,7 @@ class Outcome(dict[str, float | None]):
 def train(
     config: str | Path,
     *,
-    data: str | Path | None = None,
+    data: DataFlag = None,
     train_file: str | Path | None = None,
     val_file: str | Path | None = None,
     images: str | Path | None = None,
@@ -44,6 +44,7 @@ def train(
     epochs: int | None = None,
     image_size: tuple[int, int] | None = None,
     tile: int | None = None,
+    no_flip: bool = False,
     batch_size: int | None = None,
     accumulate: int | None = None,
     seed: int | None = None,
@@ -61,12 +62,15 @@ def train(
 ) -> Metrics:
     """Train, and return the last validation's metrics. The arguments are the command's flags;
     `start_from` is `--from`."""
-    source = DataSource(data, train_file, val_file, images, val_images, skip_missing)
+    source = source_of(
+        data, DataSource(None, train_file, val_file, images, val_images, skip_missing)
+    )
     flags = RunSpec.of_flags(
         cfg_options,
         epochs=epochs,
         image_size=image_size,
         tile=tile,
+        no_flip=no_flip,
         batch_size=batch_size,
         accumulate=accumulate,
         seed=seed,

@@ -6,18 +6,19 @@ from pathlib import Path
 from swin_det.constants import COCO_MAX_DETECTIONS, SCORERS
 from swin_det.data.geometry.objects import Annotation
 from swin_det.data.labels.annotations import Annotations, read_annotations
-from swin_det.data.labels.formats import coco, format_of
+from swin_det.data.labels.formats import coco, format_of, role_of_file
 from swin_det.data.labels.formats.folders import on_disk
-from swin_det.data.labels.holdout import divide
-from swin_det.data.labels.problems import describe
+from swin_det.data.labels.holdout import can_divide, divide
+from swin_det.data.labels.problems import Problem, describe, refuse_errors
 from swin_det.data.labels.results import read_results
-from swin_det.data.labels.source import DataSource, role_of_file
+from swin_det.data.labels.source import DataFlag, DataSource, JoinedSources, source_of
+from swin_det.data.labels.splits import files_of, read_splits
 from swin_det.errors import InputError, tell
 from swin_det.evaluation.coco import Metrics, score_detections
 
 
 def score(
-    truth: str | Path,
+    truth: DataFlag,
     results: str | Path,
     scorer: str | None = None,
     max_detections: int | None = None,
@@ -28,18 +29,27 @@ def score(
 ) -> Metrics:
     """Return the metrics, unrounded, under the keys of `metrics.json`. With `as_in_training`, a
     file that training divides is scored on its held-out images. Warnings go to standard error."""
-    source = DataSource(truth, val_file=val_file, images=images)
-    file, image_folder, is_only_split = _locate(source)
-    labels = read_annotations(file, image_folder)
+    source, validation = source_of(truth, DataSource(val_file=val_file, images=images)), None
+    if isinstance(source, JoinedSources):
+        (split,) = read_splits([source.for_testing()[0]])
+        labels, validation, files = split.whole_file, split.annotations, files_of([split])
+        tell(f"The {len(validation.images)} images that training validates on are scored.")
+        warnings = [p for each in (*files, labels) for p in each.problems] + _account(source, files)
+    else:
+        file, image_folder, is_only_split = _locate(source)
+        labels = read_annotations(file, image_folder)
+        warnings = labels.problems + (_account(source, [labels]) if image_folder else [])
+        if as_in_training and is_only_split:
+            validation = _held_out(labels)
     results = Path(results).expanduser()
     if results.is_dir() or results.suffix.lower() == ".yaml":
         results = _locate(DataSource(results))[0]
     detections, problems = read_results(results, labels)
-    if warnings := describe(labels.problems + problems):
-        print(warnings, file=sys.stderr)
+    if warnings or problems:
+        print(describe(warnings + problems), file=sys.stderr)
     kinds = _kinds_to_score(labels, detections)
-    if as_in_training and is_only_split:
-        labels = _held_out(labels)
+    if validation is not None:
+        labels = validation
         scored = {image.id for image in labels.images}
         detections = [item for item in detections if item.image_id in scored]
     limit = max_detections or COCO_MAX_DETECTIONS
@@ -49,6 +59,13 @@ def score(
     if evaluation.limit_warning:
         print(f"warning: {evaluation.limit_warning}", file=sys.stderr)
     return {f"coco/{key}": value for key, value in evaluation.metrics.items()}
+
+
+def _account(source: DataSource | JoinedSources, files: list[Annotations]) -> list[Problem]:
+    """Return the warnings about unused files, and refuse labels that would be lost."""
+    problems = [problem for account in source.accounts(files) for problem in account.problems]
+    refuse_errors(problems)
+    return problems
 
 
 def _locate(source: DataSource) -> tuple[Path, Path | None, bool]:
@@ -65,8 +82,7 @@ def _locate(source: DataSource) -> tuple[Path, Path | None, bool]:
 def _held_out(labels: Annotations) -> Annotations:
     """Return the images that `train --data` validates on. A file that is named as a validation or
     test split, as COCO's own is, stays whole."""
-    labelled = {item.image_id for item in labels.instances}
-    if role_of_file(labels.path) in ("val", "test") or len(labelled) < 2:
+    if role_of_file(labels.path) in ("val", "test") or not can_divide(labels):
         tell(f"All images of {labels.path} are scored, even any that were trained on.")
         return labels
     held_out = divide(labels, covers_classes=True)["val"]

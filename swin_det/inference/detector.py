@@ -60,6 +60,7 @@ class Detector:
         *,
         score: Score = DEFAULT_SCORE,
         tile: int | None = None,
+        whole_image: bool = False,
         max_detections: int | None = None,
         classes: str | Iterable[str] | None = None,
         nms_iou: float | None = None,
@@ -70,7 +71,8 @@ class Detector:
         [H, W], [H, W, 3] RGB, or RGBA. With `bgr`, arrays and tensors are in OpenCV's order.
         `score` "auto" is the threshold that validation chose.
         `tile` is the side, in the image's pixels, of overlapping tiles to cover it with; the
-        default is that of training, and 0 takes the image whole.
+        default is that of training, and 0 takes the image whole. `whole_image` merges the tiles
+        with one pass over the whole image, which finds objects that are larger than a tile.
         `max_detections` holds for each image or tile; reaching it gives a warning.
         `classes` are the names to keep. Of two boxes of a class that overlap by more than
         `nms_iou`, the weaker is dropped; with `agnostic_nms`, whatever their classes."""
@@ -78,6 +80,7 @@ class Detector:
             raise InputError(f"{photo!s} is a folder or a video. Use predict_each.")
         options: Any = dict(score=score, tile=tile, max_detections=max_detections, bgr=bgr)
         options |= dict(classes=classes, nms_iou=nms_iou, agnostic_nms=agnostic_nms)
+        options["whole_image"] = whole_image
         return next(self.predict_each([photo], **options))
 
     def predict_each(
@@ -86,6 +89,7 @@ class Detector:
         *,
         score: Score = DEFAULT_SCORE,
         tile: int | None = None,
+        whole_image: bool = False,
         batch_size: int = 1,
         max_detections: int | None = None,
         classes: str | Iterable[str] | None = None,
@@ -96,7 +100,9 @@ class Detector:
         """`photos` is an image, a folder, a video, or any number of these. Takes images only as it
         needs them. The batch size does not change the results. The rest is as in `predict`."""
         tile, labels = self._tile if tile is None else tile, self._labels(classes)
-        predictor = TiledPredictor(self._predictor, tile) if tile else self._predictor
+        if whole_image and not tile:
+            raise InputError("--whole-image adds a pass to the tiles, so it needs --tile SIZE.")
+        predictor = TiledPredictor(self._predictor, tile, whole_image) if tile else self._predictor
         options = Options(self._score(score), max_detections, nms_iou, batch_size)
         predictor.check(options)
         for batch in batched(read_each(photos, self._reader, bgr), 1 if tile else batch_size):

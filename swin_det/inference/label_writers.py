@@ -15,6 +15,7 @@ from swin_det.data.geometry.objects import Annotation
 from swin_det.data.geometry.outlines import joined
 from swin_det.data.values import Id, Record
 from swin_det.errors import printable
+from swin_det.files import replacing
 
 _FORMULA = re.compile(r"\s*[=+\-@]")
 _NUMBER_OR_DATE = re.compile(r"(?![1-9]\d{0,10}$|0$)(?=.*\d)[\d\s.,:/%eE+-]+|(?i:true|false)")
@@ -37,8 +38,9 @@ class Writer:
 
     def __init__(self, path: Path, classes: Sequence[str], category_ids: Sequence[Id]) -> None:
         self.path, self._classes = path, classes
-        are_numbers = all(isinstance(key, int) for key in category_ids)  # as other tools need
-        self._ids = category_ids if are_numbers else range(1, len(classes) + 1)
+        # Other tools need numbers, and CVAT reads 0 as no label.
+        are_usable = all(isinstance(key, int) and key > 0 for key in category_ids)
+        self._ids = category_ids if are_usable else range(1, len(classes) + 1)
         self._images: list[Record] = []
         self._records: list[Any] = []
 
@@ -49,8 +51,8 @@ class Writer:
         return None
 
     def _write(self, name: str, text: str) -> None:
-        (file := self.path / name).parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(text, "utf-8", "backslashreplace")
+        with replacing(self.path / name, is_durable=False) as file:
+            file.write(text.encode("utf-8", "backslashreplace"))
 
 
 class CocoWriter(Writer):

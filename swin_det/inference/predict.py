@@ -18,25 +18,23 @@ from tqdm import tqdm
 
 from swin_det.constants import DEFAULT_SCORE
 from swin_det.data.geometry import tiles
-from swin_det.data.labels.annotations import Annotations, read_annotations
 from swin_det.data.media.bit_depth import RangeWarning
+from swin_det.data.media.drawn import DrawnFiles, save_drawn
 from swin_det.data.media.files import Media, find_media
 from swin_det.data.media.images import ImageError
-from swin_det.data.media.paths import NameIndex
 from swin_det.data.media.video import Frame, read_frames, writing_video
 from swin_det.data.values import Id
 from swin_det.engine.console import progress_bar
 from swin_det.engine.signals import interrupting_on_sigterm
-from swin_det.errors import InputError, RunError, printable, some_of
-from swin_det.files import exclusive_use, writing_to
+from swin_det.errors import InputError, RunError, printable, some_of, tell
+from swin_det.files import exclusive_use
 from swin_det.inference.detector import Detector, Score, load_saved
+from swin_det.inference.known_ids import find_ids
 from swin_det.inference.results import ResultsFile, writing_results
 from swin_det.inference.saving import LabelSets, check_formats, saving_labels
-from swin_det.predictor.base import LimitWarning, Options, batched
+from swin_det.predictor.base import LimitWarning, NotANumberWarning, Options, batched
 from swin_det.predictor.detections import Detections
 from swin_det.predictor.pixels import PixelReader
-
-_JPEG_QUALITY, _MAX_JPEG_SIDE = 90, 65500
 
 
 class Summary(NamedTuple):
@@ -70,8 +68,7 @@ def predict(
     if tile:
         tiles.check_side(tile)
     check_formats(save, media := find_media(inputs, out))
-    labels = read_annotations(Path(ids).expanduser()) if ids else None
-    image_ids = _image_ids(media, labels) if labels else {}
+    labels, image_ids = find_ids(ids, media) if ids else (None, {})
     saved, chosen_device = load_saved(checkpoint, device, image_size, config)
     batch_size = batch_size or (4 if chosen_device.type == "cuda" else 1)
     tile = saved.tile if tile is None else tile
@@ -95,24 +92,17 @@ def predict(
             (job.videos if is_video else job.images)(items)
         if not results.images:
             raise InputError("None of the inputs could be used.")
+    if job.drawn.spared:
+        tell(job.drawn.describe_spared())
+    failures = sets.failures.copy()
     if job.unwritten:
-        raise RunError(
-            f"The results are complete, but {some_of(job.unwritten)} could not be written."
-        )
+        failures.insert(0, f"{some_of(job.unwritten)} could not be written.")
+    if failures:
+        listing = some_of(failure.rstrip(".") for failure in failures)
+        raise RunError(f"The results are complete, but other files are not: {listing}.")
     used = (saved.threshold or 0) if score == "auto" else score
     counts, times = dict(job.counts.most_common()), (perf_counter() - start, job.model_seconds)
     return Summary(results.images, counts, job.skipped, used, *times)
-
-
-def _image_ids(media: Sequence[Media], labels: Annotations) -> dict[str, Id]:
-    id_of_name = {image.file_name: image.id for image in labels.images if image.file_name}
-    index = NameIndex()
-    for name in id_of_name:
-        index.add(name)
-    matches = {item.name: index.closest(item.path.as_posix()) for item in media}
-    if unknown := [repr(name) for name, found in matches.items() if len(found) != 1]:
-        raise InputError(f"--ids: {labels.path} lists no image, or two, as {some_of(unknown)}.")
-    return {name: id_of_name[found[0]] for name, found in matches.items()}
 
 
 @dataclass
@@ -131,6 +121,7 @@ class _Job:
     model_seconds: float = 0
     counts: Counter[str] = field(default_factory=Counter)
     unwritten: list[Path] = field(default_factory=list)
+    drawn: DrawnFiles = field(default_factory=DrawnFiles)
     _told: set[str] = field(default_factory=set)
 
     def images(self, items: Iterable[Media]) -> None:
@@ -147,18 +138,17 @@ class _Job:
                 self._draw_images([one])
             return None
         for (item, pixels), detections in zip(batch, found, strict=True):
-            picture, target = self._record(item, pixels, detections), self.out / item.drawn_name
-            picture.thumbnail((_MAX_JPEG_SIDE, _MAX_JPEG_SIDE))
-            with self._writing(target), writing_to(target):
-                target.parent.mkdir(parents=True, exist_ok=True)
-                picture.save(target, quality=_JPEG_QUALITY)
+            picture = self._record(item, pixels, detections)
+            with self._writing(target := self.drawn.place_for(self.out / item.drawn_name)):
+                save_drawn(picture, target)
         return None
 
     def videos(self, items: Iterable[Media]) -> None:
         self.bar.total = None  # a container's count of frames is an estimate
         for item in items:
-            frames, target = self._drawn_frames(item), self.out / item.drawn_name
+            frames = self._drawn_frames(item)
             if (first := next(frames, None)) is not None:
+                target = self.drawn.place_for(self.out / item.drawn_name)
                 with self._writing(target), writing_video(target) as video:
                     for frame in chain([first], frames):
                         video.write(frame)
@@ -201,7 +191,7 @@ class _Job:
     def _telling_warnings(self) -> Iterator[None]:
         """Print the warnings that arise within, each only the first time."""
         with warnings.catch_warnings(record=True) as caught:
-            for category in (LimitWarning, RangeWarning):
+            for category in (LimitWarning, NotANumberWarning, RangeWarning):
                 warnings.simplefilter("always", category)
             yield
         for message in {str(warning.message) for warning in caught} - self._told:
@@ -212,8 +202,10 @@ class _Job:
         self, item: Media, pixels: np.ndarray, found: Detections, **more: int
     ) -> Image.Image:
         image_id = self.image_ids.get(item.name, self.results.images + 1)
-        self.results.add(found, dict(image_id=image_id, file_name=item.name, **more))
-        self.sets.add(item, more.get("frame"), pixels, found)
+        image = dict(image_id=image_id, file_name=item.name, **more)
+        if name := self.sets.add(item, more.get("frame"), pixels, found):
+            image["saved_as"] = name
+        self.results.add(found, image)
         self.counts.update(found.class_names)
         self.bar.update()
         return found.draw(pixels)

@@ -1,6 +1,7 @@
 """A COCO `results.json` that is written as results come, and kept however the run ends."""
 
 import json
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,16 +9,21 @@ from typing import Any, BinaryIO
 
 from swin_det.data.values import Id
 from swin_det.errors import tell
-from swin_det.files import replacing, set_aside
+from swin_det.files import keep_unfinished, set_aside, writing_to
 from swin_det.predictor.detections import Detections
 
+_END = b"\n]\n"
 RESULTS = "results.json"
 
 
 class ResultsFile:
-    def __init__(self, file: BinaryIO, category_ids: Sequence[Id]) -> None:
-        self._file, self._category_ids = file, category_ids
+    """The file is valid JSON after each image, so a kill or a full disk loses only the next."""
+
+    def __init__(self, file: BinaryIO, path: Path, category_ids: Sequence[Id]) -> None:
+        self._file, self._path, self._category_ids = file, path, category_ids
         self.images = self.objects = 0  # images count frames too
+        self._length = 0  # before `_END`
+        self._append(b"[")
 
     def add(self, found: Detections, image: dict[str, Any]) -> None:
         lines: list[str] = []
@@ -32,26 +38,46 @@ class ResultsFile:
                 record["segmentation"] = found.patches[index].to_rle(*found.size)
             separator = ",\n" if self.objects or lines else "\n"
             lines.append(separator + json.dumps(record))
-        self._file.write("".join(lines).encode())  # at once, so that no image is kept in part
+        self._append("".join(lines).encode())
         self.images, self.objects = self.images + 1, self.objects + len(lines)
+
+    def _append(self, text: bytes) -> None:
+        with writing_to(self._path):
+            try:
+                self._write_end(text + _END)
+            except BaseException:
+                self._write_end(_END)  # over the bytes that it had, so it needs no more space
+                self._file.truncate()
+                raise
+        self._length += len(text)
+
+    def _write_end(self, text: bytes) -> None:
+        self._file.seek(self._length)
+        while text:
+            text = text[self._file.write(text) :]
 
 
 @contextmanager
 def writing_results(folder: Path, category_ids: Sequence[Id]) -> Iterator[ResultsFile]:
     """An earlier file is renamed. With no image done, it stays as it is."""
-    path, failure = folder / RESULTS, None
-    with replacing(path) as file:
-        file.write(b"[")
-        results = ResultsFile(file, category_ids)
-        try:
-            yield results
-        except BaseException as error:
-            if not results.images:
-                raise
-            failure = error
-        file.write(b"\n]\n")
-        file.flush()
-        set_aside(path)
-    if failure is not None:
-        tell(f"{path} has the results of the first {results.images} images.")
-        raise failure
+    path, partial = folder / RESULTS, folder / f"{RESULTS}.partial"
+    with writing_to(path):
+        if partial.is_file() and partial.stat().st_size > len(b"[" + _END):  # from a killed run
+            keep_unfinished(partial, path)
+        file = partial.open("wb", buffering=0)
+    results, is_complete = None, False
+    try:
+        yield (results := ResultsFile(file, path, category_ids))
+        is_complete = True
+    finally:
+        with writing_to(path), file:
+            if results and results.images:
+                os.fsync(file.fileno())
+                file.close()
+                set_aside(path)
+                partial.replace(path)
+                if not is_complete:
+                    tell(f"{path} has the results of the first {results.images} images.")
+            else:
+                file.close()
+                partial.unlink()

@@ -1,11 +1,12 @@
 """`predict --save`: data sets of the images and what was found in them."""
 
 import shutil
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain, count
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import mkdtemp
 
 import numpy as np
 from PIL import Image
@@ -16,14 +17,15 @@ from swin_det.data.labels.formats.folders import stem_of
 from swin_det.data.media.files import Media
 from swin_det.data.media.images import read_header
 from swin_det.data.values import Id
-from swin_det.errors import InputError
-from swin_det.files import set_aside, writing_to
+from swin_det.errors import InputError, RunError
+from swin_det.files import keep_unfinished, set_aside, writing_to
 from swin_det.inference.label_writers import WRITERS, Labelled, Writer
 from swin_det.predictor.detections import Detections, rows_of
 from swin_det.predictor.pixels import for_drawing
 
 _READ_BY_ALL = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff")
 _MAX_NAME_BYTES = 200
+_STAGING = ".saving_"
 
 
 def check_formats(formats: Sequence[str], media: Sequence[Media]) -> None:
@@ -38,35 +40,56 @@ def check_formats(formats: Sequence[str], media: Sequence[Media]) -> None:
 
 
 class LabelSets:
-    def __init__(self, writers: list[Writer]) -> None:
-        self._writers, self._stems = writers, set[str]()
-        self._folders = [each.path / each.IMAGES for each in writers if each.IMAGES]
-        self.images = 0
+    """A set that cannot take an image goes on without it, and the others are not affected."""
 
-    def add(self, item: Media, frame: int | None, pixels: np.ndarray, found: Detections) -> None:
+    def __init__(self, writers: list[Writer], out: Path) -> None:
+        self._writers, self._out, self._stems = writers, out, set[str]()
+        self._copies_images = any(writer.IMAGES for writer in writers)
+        self._counts: Counter[str] = Counter()
+        self.failures: list[str] = []
+
+    def add(
+        self, item: Media, frame: int | None, pixels: np.ndarray, found: Detections
+    ) -> str | None:
+        """Add an image to each set. Return the name of its copies, if any set keeps those."""
         if not self._writers:
-            return
-        with writing_to(self._writers[0].path.parent):
-            name = self._copy(item, frame, pixels) if self._folders else item.name
-            objects = _objects(found, with_polygons=bool(self._folders))
-            for writer in self._writers:
-                writer.add(Labelled(name, item.name, frame, *found.size[::-1], objects))
-        self.images += 1
+            return None
+        is_copied = self._copies_images and _can_be_copied(item)
+        name = item.name
+        if self._copies_images:
+            name = self._free_stem(item, frame) + (
+                item.path.suffix.lower() if is_copied else ".jpg"
+            )
+        objects = _objects(found, with_polygons=self._copies_images)
+        for writer in self._writers:
+            copy = writer.path / writer.IMAGES / name if writer.IMAGES else None
+            try:
+                with writing_to(self._out / writer.NAME):
+                    if copy is not None:
+                        _save_image(item.path if is_copied else pixels, copy)
+                    writer.add(Labelled(name, item.name, frame, *found.size[::-1], objects))
+                self._counts[writer.NAME] += 1
+            except (InputError, RunError) as error:
+                self.failures.append(f"{item.name} is not among the saved labels. {error}")
+                if copy is not None:
+                    with suppress(OSError):  # with no labels, it would be background
+                        copy.unlink()
+        return name if self._copies_images else None
 
-    def _copy(self, item: Media, frame: int | None, pixels: np.ndarray) -> str:
-        """Tools differ on EXIF and on rarer formats, so such images are saved upright and anew."""
-        suffix, header = item.path.suffix, None if item.is_video else read_header(item.path, True)
-        is_plain = header is not None and not header.is_rotated and suffix.lower() in _READ_BY_ALL
-        is_copied = is_plain or (header is not None and header.has_high_bit_depth)
-        suffix = suffix.lower() if is_copied else ".jpg"
-        name = self._free_stem(item, frame) + suffix
-        for folder in self._folders:
-            folder.mkdir(parents=True, exist_ok=True)
-            if is_copied:
-                shutil.copyfile(item.path, folder / name)
-            else:
-                Image.fromarray(for_drawing(pixels)).save(folder / name, quality=95, subsampling=0)
-        return name
+    def finish(self) -> None:
+        """Move each set to its place. One that cannot be completed is kept under another name."""
+        for writer in self._writers:
+            target = self._out / writer.NAME
+            if not self._counts[writer.NAME]:
+                shutil.rmtree(writer.path, ignore_errors=True)
+                continue
+            try:
+                with writing_to(target):
+                    writer.finish()
+                    set_aside(target)
+                    writer.path.rename(target)
+            except (InputError, RunError) as error:
+                self.failures.append(str(error))
 
     def _free_stem(self, item: Media, frame: int | None) -> str:
         """All lie in one folder, and each has a label file of its own name."""
@@ -77,6 +100,23 @@ class LabelSets:
         stem = next(each for each in stems if each and stem_of(f"{each}.jpg") not in self._stems)
         self._stems.add(stem_of(f"{stem}.jpg"))
         return stem
+
+
+def _can_be_copied(item: Media) -> bool:
+    """Tools differ on EXIF and on rarer formats, so such images are saved upright and anew."""
+    if item.is_video:
+        return False
+    header = read_header(item.path, extra_bands=True)
+    is_plain = not header.is_rotated and item.path.suffix.lower() in _READ_BY_ALL
+    return is_plain or header.has_high_bit_depth
+
+
+def _save_image(image: Path | np.ndarray, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if isinstance(image, Path):
+        shutil.copyfile(image, target)
+    else:
+        Image.fromarray(for_drawing(image)).save(target, quality=95, subsampling=0)
 
 
 def _objects(found: Detections, with_polygons: bool) -> list[Annotation]:
@@ -102,15 +142,21 @@ def saving_labels(
     """They appear at the end, however the run ends. Earlier ones may hold a person's corrections,
     or be this run's input, so they stay until then, and are only renamed."""
     kinds = [WRITERS[name] for name in dict.fromkeys(formats)]
-    with TemporaryDirectory(prefix=".saving_", dir=out) as staging:
-        writers = [kind(Path(staging, kind.NAME), classes, category_ids) for kind in kinds]
-        sets = LabelSets(writers)
-        try:
-            yield sets
-        finally:
-            if sets.images:
-                for writer in writers:
-                    with writing_to(target := out / writer.NAME):
-                        writer.finish()
-                        set_aside(target)
-                        writer.path.rename(target)
+    with writing_to(out):
+        for stale in out.glob(f"{_STAGING}*"):  # of a run that was killed
+            _clear(stale)
+        staging = Path(mkdtemp(prefix=_STAGING, dir=out))
+    sets = LabelSets([kind(staging / kind.NAME, classes, category_ids) for kind in kinds], out)
+    try:
+        yield sets
+    finally:
+        sets.finish()
+        _clear(staging)
+
+
+def _clear(staging: Path) -> None:
+    """Remove a staging folder and keep its sets. What cannot be moved waits for a later run."""
+    with suppress(OSError):
+        for unfinished in sorted(staging.iterdir()):
+            keep_unfinished(unfinished, staging.parent / unfinished.name)
+        staging.rmdir()

@@ -16,6 +16,8 @@ def paste_weights(starts: Tensor, ends: Tensor, pixels: Tensor, cells: int) -> T
 
 def paste_in_box(mask: Tensor, box: Tensor, size: tuple[int, int]) -> tuple[Tensor, int, int]:
     """A mask [h, w] over the pixels that its box [4] touches, with their left and their top."""
+    if not box.isfinite().all():
+        return mask.new_zeros(0, 0), 0, 0
     corner, weights = [], []
     for axis, side in enumerate(reversed(size)):
         start, end = box[axis : axis + 1], box[axis + 2 : axis + 3]

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import cv2
 import numpy as np
 from pycocotools import mask as rle
 
@@ -20,12 +21,24 @@ def as_crops(info: Info, side: int) -> list[Info]:
     for item in items:
         if isinstance(item.get("mask"), dict):
             item["mask"] = CroppedMask.decode(item["mask"], height, width)
+        item["thickness"] = _thickness(item)
     boxes = np.reshape([item["bbox"] for item in items], (-1, 4))
     return [
         info
         | dict(instances=[items[n] for n in crop.objects], tiles=crop.tiles, jitter=crop.jitter)
         for crop in training_crops(height, width, boxes, side)
     ]
+
+
+def _thickness(item: Info) -> float:
+    """Return an object's area over its length, in pixels."""
+    sides = np.subtract(item["bbox"][2:], item["bbox"][:2])
+    area = sides.prod()
+    if isinstance(mask := item.get("mask"), CroppedMask):
+        area = mask.pixels.sum()
+    elif mask:
+        area = sum(cv2.contourArea(np.float32(part).reshape(-1, 2)) for part in mask)
+    return float(area / max(np.hypot(*sides), 1))
 
 
 def choose_crop(info: Info) -> None:
@@ -49,8 +62,12 @@ def _cut(item: Info, crop: tuple[int, int, int, int]) -> bool:
         item["mask"] = mask.cut_to(*crop).to_rle(height, width)
     elif mask:
         item["mask"] = [(np.reshape(part, (-1, 2)) - crop[:2]).ravel().tolist() for part in mask]
+    area = (box[2:] - box[:2]).prod()
     if mask and (box != whole).any():  # what is left may not fill the rest of its box
-        box = rle.toBbox(to_rle(item["mask"], height, width)).reshape(2, 2).cumsum(0).ravel()
+        part = to_rle(item["mask"], height, width)
+        box, area = rle.toBbox(part).reshape(2, 2).cumsum(0).ravel(), rle.area(part)
     item["bbox"], sides = box.tolist(), box[2:] - box[:2]
-    enough = _MIN_FRACTION * min((whole[2:] - whole[:2]).prod(), width * height)
-    return sides.min() >= 1 and sides.prod() >= enough
+    is_much = sides.prod() >= _MIN_FRACTION * min((whole[2:] - whole[:2]).prod(), width * height)
+    # Any stretch of a cable shows a cable, however little of it that is.
+    is_a_stretch = area >= item.pop("thickness") ** 2
+    return sides.min() >= 1 and (is_much or is_a_stretch)

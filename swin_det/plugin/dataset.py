@@ -15,6 +15,7 @@ from swin_det.data.geometry.masks import outline_of
 from swin_det.data.geometry.objects import Annotation
 from swin_det.data.labels.annotations import Annotations, read_annotations
 from swin_det.data.labels.holdout import Part, divide
+from swin_det.data.labels.splits import read_joined
 from swin_det.data.media.bit_depth import ValueRange
 from swin_det.data.media.images import ImageRecord, read_image
 from swin_det.data.values import Id
@@ -79,7 +80,8 @@ def _how_to_read(info: dict[str, Any]) -> tuple[Path, bool, Any]:
 class NamedCocoDataset(CocoDataset):
     """Labels follow the names in `metainfo["classes"]`; mmdet's follow the order of the file.
     `part` takes the "train" or the "val" images of a file that serves for both, divided as
-    `covers_classes` says. `annotations` is that part, where the caller has read it already.
+    `covers_classes` says, or of the `sets` that a repeated `--data` joined, which take the file's
+    place. `annotations` is that part, where the caller has read it already.
     `value_range` scales images of over 8 bits. With `tile`, training takes crops of that side, and
     testing gives whole images as RGB bytes, which the predictor cuts up."""
 
@@ -92,15 +94,18 @@ class NamedCocoDataset(CocoDataset):
         annotations: Annotations | None = None,
         value_range: ValueRange | None = None,
         tile: int | None = None,
+        sets: Sequence[Any] | None = None,
         **options: Any,
     ) -> None:
         self._part, self._annotations = part, annotations
         self._value_range, self._tile = value_range, tile
-        self._covers_classes = bool(covers_classes)
+        self._covers_classes, self._sets = bool(covers_classes), sets
         self._largest_size = largest_size(pipeline)
         super().__init__(*args, pipeline=with_our_loader(pipeline), **options)
 
     def _read(self) -> Annotations:
+        if self._sets:
+            return read_joined(self._sets, self._part)
         # Without a folder of its own on this machine, an image's name is taken as it stands.
         folder = self.data_prefix.get("img")
         root = Path(folder) if folder and not self.backend_args else None

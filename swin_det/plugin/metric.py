@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Mapping, Sequence
+from math import isfinite
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from mmengine.logging import print_log
 from swin_det.constants import COCO_MAX_DETECTIONS, SCORERS
 from swin_det.data.geometry.objects import Annotation
 from swin_det.data.labels.annotations import Annotations, read_annotations
+from swin_det.data.labels.splits import read_joined
 from swin_det.data.values import Record
 from swin_det.evaluation import coco
 from swin_det.evaluation.coco import BY_CLASS, FIGURES, KINDS, Evaluation, Metrics
@@ -44,7 +46,8 @@ class NamedCocoMetric(CocoMetric):
     """Matches classes by name, as `NamedCocoDataset` does, scores no detections as 0, and gives
     None for a figure that has no labels. `photos` is the image folder, for sizes and pictures.
     `annotations` is the file's contents, where the caller has read it already. With
-    `shares_loader`, it leaves the images of other files to their own metrics."""
+    `shares_loader`, it leaves the images of other files to their own metrics. `sets` is as in
+    `NamedCocoDataset`."""
 
     metrics: list[str]
     iou_thrs: np.ndarray
@@ -59,6 +62,7 @@ class NamedCocoMetric(CocoMetric):
         max_detections: int = COCO_MAX_DETECTIONS,
         annotations: Annotations | None = None,
         shares_loader: bool = False,
+        sets: Sequence[Any] | None = None,
         **options: Any,
     ) -> None:
         # "gpu" gathers through the process group; "cpu" needs a folder that all machines share.
@@ -66,6 +70,8 @@ class NamedCocoMetric(CocoMetric):
         coco.load_scorer(scorer)
         self._scorer, self._limit, self._shares_loader = scorer, max_detections, shares_loader
         image_folder = Path(photos) if photos else None
+        if sets and annotations is None:
+            annotations = read_joined(sets)
         self._annotations = annotations or read_annotations(Path(ann_file), image_folder)
         self._coco_api = COCO()  # or mmdet would look for the truth in each sample
         self.iou_thrs = np.atleast_1d(self.iou_thrs)  # pycocotools fails on a list
@@ -89,6 +95,13 @@ class NamedCocoMetric(CocoMetric):
         classes = self.dataset_meta["classes"]
         truth = self._annotations.only({found["img_id"] for _, found in results})
         detections = [item for _, found in results for item in self._detections(found)]
+        numbers = [item for item in detections if isfinite(sum(item.bbox) + item.score)]
+        if lost := len(detections) - len(numbers):
+            message = (
+                f"{lost} detections have a box or score that is not a number, and are left out."
+            )
+            print_log(message, "current", logging.WARNING)
+        detections = numbers
         if self.outfile_prefix is not None:
             self._write(detections, "masks" in results[0][1])
         if self.format_only:

@@ -49,6 +49,8 @@ def _reasons_to_refuse(runner: Runner, spec: RunSpec, checkpoint: Checkpoint) ->
         yield (
             f"was trained with --tile {saved.tile}" if saved.tile else "was trained with no --tile"
         )
+    if saved.no_flip != spec.no_flip:
+        yield f"was trained {'with' if saved.no_flip else 'without'} --no-flip"
 
     steps, saved_steps = len(runner.train_dataloader), checkpoint.progress.steps_per_epoch
     if "max_epochs" in now["train_cfg"] and saved_steps != steps:

@@ -9,6 +9,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from swin_det.data.geometry import seams, tiles
+from swin_det.data.geometry.objects import Detection
 from swin_det.errors import InputError
 from swin_det.predictor.detections import Detections, rows_of
 
@@ -16,6 +17,10 @@ Item = TypeVar("Item")
 
 
 class LimitWarning(UserWarning):
+    pass
+
+
+class NotANumberWarning(UserWarning):
     pass
 
 
@@ -51,11 +56,12 @@ class Predictor(Protocol):
 
 
 class TiledPredictor:
-    """Runs another predictor on overlapping tiles, and joins what it finds across their seams."""
+    """Runs another predictor on overlapping tiles, and joins what it finds across their seams.
+    With `whole_image`, it also runs it once on each image uncut, for objects larger than a tile."""
 
-    def __init__(self, predictor: Predictor, side: int) -> None:
+    def __init__(self, predictor: Predictor, side: int, whole_image: bool = False) -> None:
         tiles.check_side(side)
-        self._predictor, self._side = predictor, side
+        self._predictor, self._side, self._whole_image = predictor, side, whole_image
         self.classes, self.has_masks = predictor.classes, predictor.has_masks
         self.nms_iou = predictor.nms_iou
 
@@ -75,7 +81,22 @@ class TiledPredictor:
             for found in self._predictor.predict(batch, options)
         ]
         joined = seams.join(cover, in_tiles)
+        if self._whole_image and len(cover) > 1:
+            (whole,) = self._predictor.predict([image], options)
+            joined = seams.with_whole_image(cover, joined, rows_of(whole))
         return Detections.of(joined, self.classes, (height, width), self.has_masks)
+
+
+def finite(found: Sequence[Detection]) -> list[Detection]:
+    """Leave out the detections whose box or score is NaN or infinite, with a warning."""
+    kept = [item for item in found if np.isfinite([*item.box, item.score]).all()]
+    if len(kept) < len(found):
+        message = (
+            "The model gave boxes or scores that are not numbers, which are left out. Its weights "
+            "may be damaged, or its training may have diverged."
+        )
+        warnings.warn(message, NotANumberWarning, stacklevel=3)
+    return kept
 
 
 def within_limit(

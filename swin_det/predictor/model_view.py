@@ -61,11 +61,12 @@ class _CroppedMasks:
     def _predict_by_feat_single(self, **call: Any) -> Any:
         height, width = call["img_meta"]["ori_shape"][:2]
         is_large = len(call["bboxes"]) * height * width > _MAX_CANVAS_BYTES
-        # mmdet's fails on a box that is off the image, as QueryInst's may be.
+        # mmdet's fails on a box that is NaN, or off the image, as QueryInst's may be.
         tensor = call["bboxes"].new_tensor
         boxes = call["bboxes"] / tensor(call["img_meta"]["scale_factor"]).repeat(2)
         is_off = (boxes[:, 2:] < 0).any() or (boxes[:, :2] > tensor([width, height])).any()
-        masks = pasted_masks(self, call) if is_large or is_off else None
+        is_odd = is_off or not boxes.isfinite().all()
+        masks = pasted_masks(self, call) if is_large or is_odd else None
         if masks is None:
             return super()._predict_by_feat_single(**call)  # type: ignore[misc]
         cropped = (CroppedMask.of(mask.cpu().numpy(), *corner) for mask, *corner in masks)

@@ -10,7 +10,7 @@ import numpy as np
 from swin_det.data.geometry.cropped_mask import CroppedMask
 from swin_det.data.geometry.objects import Detection
 from swin_det.errors import InputError, import_extra
-from swin_det.predictor.base import Options, within_limit
+from swin_det.predictor.base import Options, finite, within_limit
 from swin_det.predictor.detections import Detections
 from swin_det.predictor.pixels import PixelReader
 
@@ -71,7 +71,7 @@ class OnnxPredictor:
         boxes, scores, labels, *masks = self._session.run(None, inputs)
         cropped = map(CroppedMask.of, masks[0]) if masks else [None] * len(boxes)
         rows = list(map(Detection, boxes, scores.tolist(), labels.tolist(), cropped))
-        return Detections.of(rows, self.classes, image.shape[:2], self.has_masks)
+        return Detections.of(finite(rows), self.classes, image.shape[:2], self.has_masks)
 
 
 def is_onnx(source: str | Path) -> bool:

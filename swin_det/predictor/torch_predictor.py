@@ -17,7 +17,7 @@ from swin_det.config_dicts import nested_dicts
 from swin_det.data.geometry.cropped_mask import CroppedMask
 from swin_det.data.geometry.objects import Detection
 from swin_det.errors import InputError
-from swin_det.predictor.base import Options, within_limit
+from swin_det.predictor.base import Options, finite, within_limit
 from swin_det.predictor.detections import Detections
 from swin_det.predictor.model_view import MaskEncoder, SettingsChange, view_of
 from swin_det.predictor.saved_model import SavedModel
@@ -104,11 +104,11 @@ class TorchPredictor:
         masks, rows = found.get("masks", [None] * len(found)), []
         columns = (boxes, found.scores.tolist(), found.labels.tolist(), masks)
         for box, score, label, mask in zip(*columns, strict=True):
-            if np.float32(score) >= min_score:
+            if not np.float32(score) < min_score:  # NaN too, so that it is reported
                 if isinstance(mask, torch.Tensor):
                     mask = CroppedMask.of(mask.cpu().numpy())
                 rows.append(Detection(box, score, label, mask))
-        return Detections.of(rows, self.classes, (height, width), self.has_masks)
+        return Detections.of(finite(rows), self.classes, (height, width), self.has_masks)
 
 
 def of_equal_shapes(batch: Batch) -> Iterator[Batch]:

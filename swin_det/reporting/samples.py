@@ -6,9 +6,10 @@ from random import Random
 from swin_det.data.labels.annotations import Annotations
 from swin_det.data.labels.problems import Problem, Problems
 from swin_det.data.media.bit_depth import ValueRange
+from swin_det.data.media.drawn import DrawnFiles, save_drawn
 from swin_det.data.media.images import ImageError
+from swin_det.errors import tell
 from swin_det.evaluation.coco import Evaluation
-from swin_det.files import writing_to
 from swin_det.reporting.overlay import draw_records
 
 _SAMPLES, _SAMPLE_SIDE = 12, 1024
@@ -20,7 +21,7 @@ def draw_samples(labels: Annotations, folder: Path, prefix: str) -> list[Problem
     images = [image for image in labels.images if image.path]
     Random(0).shuffle(images)
     images.sort(key=lambda image: (not by_image[image.id], not image.is_rotated))
-    corrupt = Problems(labels.path)
+    corrupt, files = Problems(labels.path), DrawnFiles()
     for number, image in enumerate(images[:_SAMPLES], start=1):
         objects = by_image[image.id]
         try:
@@ -29,9 +30,10 @@ def draw_samples(labels: Annotations, folder: Path, prefix: str) -> list[Problem
             item = f"{image.file_name!r}: {error.reason}"
             corrupt.error("images that are corrupt", item, "Replace them.")
             continue
-        with writing_to(folder):
-            folder.mkdir(parents=True, exist_ok=True)
-            picture.save(folder / f"{prefix}_{number:02}_{Path(image.path).stem[:50]}.jpg")
+        name = f"{prefix}_{number:02}_{Path(image.path).stem[:50]}.jpg"
+        save_drawn(picture, files.place_for(folder / name))
+    if files.spared:
+        tell(files.describe_spared())
     return corrupt.found()
 
 
@@ -39,7 +41,7 @@ def draw_every_image(
     evaluation: Evaluation, folder: Path, min_score: float, value_range: ValueRange | None
 ) -> None:
     """Draw truth beside predictions, under the images' names, with a number where those repeat."""
-    labels, taken = evaluation.truth.by_image(), set()
+    labels, taken, files = evaluation.truth.by_image(), set(), DrawnFiles()
     found = evaluation.by_image(min_score)
     for number, image in enumerate(evaluation.truth.images, start=1):
         path = Path(image.path)
@@ -47,6 +49,9 @@ def draw_every_image(
         name = f"{number}_{name}" if name.casefold() in taken else name
         taken.add(name.casefold())
         objects = labels[image.id], found[image.id]
-        draw_records(
+        picture = draw_records(
             evaluation.truth, evaluation.classes, image, *objects, value_range=value_range
-        ).save(folder / name)
+        )
+        save_drawn(picture, files.place_for(folder / name))
+    if files.spared:
+        tell(files.describe_spared())

@@ -5,8 +5,10 @@ import re
 import sys
 from hashlib import sha256
 from pathlib import Path, PurePosixPath
+from tempfile import TemporaryDirectory
 from typing import Any
 from urllib.parse import urlsplit
+from zipfile import is_zipfile
 
 import pooch
 import torch.hub
@@ -20,6 +22,7 @@ from swin_det.weights.zoo import Published
 MIRROR = "SWIN_DET_MIRROR"
 IF_UNREACHABLE = "Check the name and the connection, or give the path of a local copy."
 _TIMEOUT_SECONDS = 60
+_SHOWN_BYTES = 60
 
 
 def from_url(url: str) -> Path:
@@ -42,8 +45,11 @@ def published_file(detector: Published) -> Path:
         path = folder / name if (folder / name).is_file() else path
         if not path.is_file():
             raise InputError(f"{MIRROR} is {folder}, which has no {name}. {remedy}")
-    url = f"{mirror.rstrip('/')}/{name}" if is_url else detector.url
-    _download(url, path, detector.sha256, remedy)
+        if fault := _fault_of(path):
+            raise InputError(f"{path} is {fault}. {remedy}")
+    else:
+        url = f"{mirror.rstrip('/')}/{name}" if is_url else detector.url
+        _download(url, path, detector.sha256, remedy)
 
     # By mmdet's convention a name ends with the start of the hash, but nothing guarantees that.
     hint = re.search(r"-([0-9a-f]{8})\.pth$", name)
@@ -68,19 +74,46 @@ def _file_name(url: str) -> str:
 
 
 def _download(url: str, path: Path, sha256: str | None, remedy: str) -> None:
-    if path.exists():
+    if _is_usable(path):
         return
     pooch.get_logger().setLevel("WARNING")
     options = dict(timeout=_TIMEOUT_SECONDS, hooks=dict(response=_refuse_pages))
     downloader = pooch.HTTPDownloader(sys.stderr.isatty(), chunk_size=2**20, **options)
     with writing_to(path), FileLock(f"{path}.lock"):  # every process of a job asks at once
-        if path.exists():
+        if _is_usable(path):
             return
         tell(f"Downloading {url} to {path}")
         try:
-            pooch.retrieve(url, sha256, path.name, path.parent, downloader=downloader)
+            with TemporaryDirectory(dir=path.parent) as folder:
+                fetched = Path(
+                    pooch.retrieve(url, sha256, path.name, folder, downloader=downloader)
+                )
+                if fault := _fault_of(fetched):
+                    raise ValueError(f"the reply is {fault}")
+                fetched.replace(path)
         except (RequestException, ValueError) as error:
             raise InputError(f"Could not download {url} ({error}). {remedy}") from error
+
+
+def _is_usable(path: Path) -> bool:
+    """A bad reply that an earlier release kept is fetched again."""
+    return path.is_file() and not _fault_of(path)
+
+
+def _fault_of(file: Path) -> str | None:
+    """Return what a file is, if it is none of torch's zip, torch's older pickle and safetensors."""
+    with file.open("rb") as contents:
+        start = contents.read(_SHOWN_BYTES)
+    is_safetensors = (
+        start[8:9] == b"{" and int.from_bytes(start[:8], "little") < file.stat().st_size
+    )
+    if is_safetensors or start.startswith(b"\x80"):
+        return None
+    if start.startswith(b"PK"):
+        return None if is_zipfile(file) else "a zip file that is cut short"
+    if start.startswith(b"version https://git-lfs"):
+        return "a Git LFS pointer, not the file that it stands for"
+    return f"not a weight file, but starts with {start!r}" if start else "empty"
 
 
 def _refuse_pages(response: Response, **_: Any) -> None:

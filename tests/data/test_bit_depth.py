@@ -3,12 +3,13 @@
 import sys
 
 import cv2
+import imagecodecs
 import numpy as np
 import pytest
 import tifffile
 from PIL import Image, ImageOps
 
-from swin_det.data.media.bit_depth import RangeWarning, range_of
+from swin_det.data.media.bit_depth import RangeWarning, range_of, valid_values
 from swin_det.data.media.images import ImageError, ImageRecord, find_range, read_header, read_image
 
 RGB = np.random.default_rng(0).integers(256, size=(20, 30, 3), dtype=np.uint8)
@@ -106,7 +107,7 @@ def test_a_deep_image_is_the_picture_by_its_sets_range(name, dtype, low, step, p
 def test_the_range_covers_every_image_but_not_a_hot_pixel_or_nan():
     dim, bright = np.full((300, 300, 1), 10.0), np.full((300, 300, 1), 900.0)
     dim[0, 0], bright[0, 0] = 65535, np.nan
-    assert range_of([dim, bright]) == (10, 900)
+    assert range_of(valid_values(image, None) for image in (dim, bright)) == (10, 900)
 
 
 def test_a_black_or_white_result_is_warned_of(tmp_path):
@@ -132,3 +133,89 @@ def test_heic_is_read_upright_with_its_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
     with pytest.raises(ImageError, match=r"swin-det\[heic\]"):
         read_header(tmp_path / "a.heic")
+
+
+def noise(low, high, seed=0):
+    return np.random.default_rng(seed).uniform(low, high, (64, 64))
+
+
+def with_pixels(image, count, value):
+    image.flat[:count] = value
+    return image
+
+
+@pytest.mark.parametrize(
+    "images",
+    [
+        [with_pixels(noise(0, 4000), 16, 65535)],
+        [with_pixels(noise(0, 4000, n), 16, np.arange(60000, 60016)) for n in range(4)],
+        [with_pixels(noise(0, 4000, n), 2000, -9999) for n in range(2)],
+        [with_pixels(noise(0, 4000), 2000, -3.4e38)],
+        [noise(0, 65535), *(noise(0, 4000, n) for n in range(3))],
+        [noise(0, 4000), noise(0, 2500), noise(0, 3000)],
+    ],
+    ids=[
+        "hot",
+        "hot in all",
+        "filled",
+        "filled as floats are",
+        "one odd image",
+        "one bright image",
+    ],
+)
+def test_no_few_pixels_or_images_decide_the_range(images):
+    assert range_of(images) == pytest.approx((0, 4000), abs=10)
+
+
+def test_sparse_bright_spots_are_within_the_range():
+    y, x = np.mgrid[:256, :256]
+    spot = 100 + 3000 * np.exp(-((x - 99) ** 2 + (y - 99) ** 2) / 8)
+    images = [spot + np.random.default_rng(n).normal(0, 5, spot.shape) for n in range(4)]
+    assert range_of(images)[1] > 2000
+
+
+@pytest.mark.parametrize(("dtype", "no_data"), [(np.uint16, 65535), (np.float32, -99.9)])
+def test_a_tiffs_no_data_is_black_and_outside_the_range(dtype, no_data, tmp_path):
+    stored = (GREY.astype(dtype) + 100) * 2
+    stored[10:] = no_data
+    tifffile.imwrite(path := tmp_path / "a.tif", stored, extratags=[(42113, "s", 0, str(no_data))])
+    value_range = find_range([ImageRecord(1, path=path, has_high_bit_depth=True)])
+    assert value_range == (200, 710)
+    pixels = read_image(path, value_range=value_range)[..., 0]
+    assert np.array_equal(pixels[:10], GREY[:10]) and not pixels[10:].any()
+
+
+def test_a_complex_tiff_is_refused(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", GREY.astype(np.complex64))
+    with pytest.raises(ImageError, match="complex numbers"):
+        read_header(tmp_path / "a.tif")
+
+
+@pytest.mark.parametrize("kind", ["jp2", "j2k", "ppm"])
+@pytest.mark.parametrize("bits", [12, 16])
+def test_colour_of_twelve_bits(kind, bits, tmp_path):
+    stored = np.uint16((RGB * (4095 / 255)).round())
+    contents = b"P6 30 20 %d\n" % (2**bits - 1) + stored.astype(">u2").tobytes()
+    if kind != "ppm":
+        options = dict(codecformat=kind, bitspersample=bits, reversible=True, level=0)
+        contents = imagecodecs.jpeg2k_encode(stored, **options)
+    (path := tmp_path / "a.jp2").write_bytes(contents)
+    record = ImageRecord(1, path=path, has_high_bit_depth=read_header(path).has_high_bit_depth)
+    assert np.array_equal(read_image(path, value_range=find_range([record])), RGB)
+    if bits == 12:  # its file says where white is
+        assert np.abs(read_image(path) - RGB.astype(int)).max() <= 1
+
+
+def test_a_png_with_a_bad_checksum_reads_as_in_opencv(tmp_path):
+    Image.fromarray(RGB).save(path := tmp_path / "a.png", dpi=(72, 72))
+    whole = path.read_bytes()
+    path.write_bytes(whole.replace(b"pHYs\0", b"pHYs\1"))
+    assert np.array_equal(read_image(path), cv2.imread(str(path))[..., ::-1])
+    path.write_bytes(whole.replace(b"IHDR\0\0\0\x1e", b"IHDR\0\0\0\x1f"))
+    with pytest.raises(ImageError):
+        read_header(path)
+
+
+def test_avif(tmp_path):
+    Image.new("RGB", (30, 20), (200, 90, 20)).save(tmp_path / "a.avif")
+    assert np.abs(read_image(tmp_path / "a.avif") - np.array([200, 90, 20])).max() < 4

@@ -21,59 +21,11 @@ from swin_det.data.labels.annotations import read_annotations
 from swin_det.data.labels.source import DataSource
 from swin_det.data.labels.summary import check
 from tests.datasets import annotation_file, checked_splits, edited_copy, folder_of
-
-BOX = "0 0.5 0.25 0.25 0.2\n"  # [30, 9, 20, 12] in an image of 80x60
-
-
-def objects(labels):
-    """Sorted: the image's name, the class and the box."""
-    names = {image.id: image.file_name.rpartition("/")[2] for image in labels.images}
-    return sorted(
-        (names[i.image_id], labels.categories[i.category_id], i.bbox) for i in labels.instances
-    )
-
-
-def problems(labels):
-    return "\n".join(f"{problem.severity}: {problem}" for problem in labels.problems)
+from tests.label_files import BOX, CAT, ONE_CAT, labelme, objects, problems, voc
 
 
 def pixels_of(item, height=60, width=80):
     return rle.decode(to_rle(item.segmentation, height, width)) > 0
-
-
-def voc(*things, size="<size><width>80</width><height>60</height></size>", filename="a.jpg"):
-    corners = "<xmin>{}</xmin><ymin>{}</ymin><xmax>{}</xmax><ymax>{}</ymax>"
-    parts = (
-        f"<object><name>{name}</name>{more}\n<bndbox>{corners.format(*box)}</bndbox></object>"
-        for name, box, more in things
-    )
-    return f"<annotation>\n<filename>{filename}</filename>{size}\n{''.join(parts)}</annotation>\n"
-
-
-def labelme(*shapes, **fields):
-    shapes = [
-        dict(label="cat", shape_type=kind, points=points) | more for kind, points, more in shapes
-    ]
-    sizes = dict(imagePath="a.jpg", imageWidth=80, imageHeight=60)
-    return json.dumps(dict(shapes=shapes) | sizes | fields, indent=1)
-
-
-CAT = ("cat", (31, 10, 50, 21), "")
-ONE_CAT = {
-    "yolo": {"classes.txt": "cat\ndog\n", "labels/a.txt": BOX, "images/a.jpg": None},
-    "yaml": {
-        "data.yaml": "train: images\nnames:\n  0: cat\n",
-        "labels/a.txt": BOX,
-        "images/a.jpg": None,
-    },
-    "voc": {
-        "Annotations/a.xml": voc(CAT),
-        "JPEGImages/a.jpg": None,
-        "ImageSets/Main/train.txt": "a\n",
-    },
-    "labelimg": {"a.xml": voc(CAT), "a.jpg": None},
-    "labelme": {"a.json": labelme(("rectangle", [[50, 9], [30, 21]], {})), "a.jpg": None},
-}
 
 
 @pytest.mark.parametrize("kind", ONE_CAT)
@@ -195,7 +147,7 @@ def test_what_is_not_read_is_described(files, message, tmp_path):
 
 
 def test_one_of_several_formats_is_chosen_by_name_or_is_coco(shapes, tmp_path):
-    folder_of(tmp_path / "two", ONE_CAT["labelme"] | {"a.xml": voc(CAT, CAT)})
+    folder_of(tmp_path / "two", ONE_CAT["labelme"] | {"a.xml": voc(CAT, ("cat", (1, 1, 9, 9), ""))})
     assert [
         len(checked_splits(f"{tmp_path}/two#{n}")[0].instances) for n in ("voc", "labelme")
     ] == [2, 1]
@@ -211,11 +163,11 @@ def test_voc_sizes_names_and_flags(size, tmp_path):
     part = "<part><name>paw</name><bndbox><xmin>1</xmin></bndbox></part><difficult>1</difficult>"
     things = [CAT, ("cat", (0.5, 1, 8.25, 9), ""), ("dog", (1, 1, 80, 60), part)]
     files = {"a.xml": voc(*things, size=size, filename="b.jpg"), "a.png": None, "b.jpg": None}
-    (labels,) = checked_splits(folder_of(tmp_path, files))
+    ((labels, summary),) = check(DataSource(folder_of(tmp_path, files)))
     boxes = [("a.png", [0.5, 1, 7.75, 8]), ("a.png", [30, 9, 20, 12]), ("a.png", [0, 0, 80, 60])]
     assert [(name, box) for name, _, box in objects(labels)] == boxes
     assert [item.iscrowd for item in labels.instances] == [0, 0, 1]
-    assert "1 images have no label file, and are left out: b.jpg" in labels.notes[0]
+    assert "no labels that are read, and are left out: b.jpg" in str(summary.notes)
 
 
 def test_labelmes_shapes(tmp_path):

@@ -52,7 +52,7 @@ def test_layouts(paths, training, validation, tmp_path):
     lay_out(tmp_path, paths)
     parts = (None, None) if validation else ("train", "val")
     assert DataSource(tmp_path).for_training() == tuple(
-        (*map(tmp_path.joinpath, split.split()), part, part is not None)
+        (*map(tmp_path.joinpath, split.split()), part, part is not None, ())
         for split, part in zip((training, validation or training), parts, strict=True)
     )
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -10,10 +11,12 @@ import torch
 from PIL import Image
 
 from swin_det import Detector, InputError, evaluate, train
+from swin_det.data.geometry.cropped_mask import CroppedMask
 from swin_det.data.labels.source import DataSource
 from swin_det.data.labels.summary import check
 from swin_det.export.writing import export
 from swin_det.inference.predict import predict
+from swin_det.plugin.cropping import as_crops, choose_crop
 from swin_det.plugin.dataset import NamedCocoDataset
 from tests.datasets import annotation_file, folder_of, squares
 
@@ -95,6 +98,25 @@ def test_a_crops_labels_are_what_it_shows(as_rle, tmp_path):
     assert 0 < sizes.count(0) < len(sizes) / 2  # though most of the image is empty
 
 
+@pytest.mark.parametrize(
+    ("ends", "has_mask"),
+    [((5, 300, 995, 300), False), ((5, 300, 995, 380), True), ((5, 5, 995, 590), True)],
+)
+def test_each_crop_that_a_cable_crosses_has_its_part(ends, has_mask):
+    left, top, right, bottom = ends
+    outline = [left, top, right, bottom, right, bottom + 4, left, top + 4]
+    cable = dict(bbox=[left, top, right, bottom + 4]) | (dict(mask=[outline]) if has_mask else {})
+    pixels, crossed = CroppedMask.decode([outline], 600, 1000), 0
+    np.random.seed(0)
+    for sample in as_crops(dict(height=600, width=1000, instances=[cable]), 128) * 9:
+        choose_crop(sample := deepcopy(sample))
+        if (area := pixels.within(*sample["crop"]).sum()) > 4 * 6:  # over a corner's worth
+            assert len(sample["instances"]) == 1
+            crossed += 1
+        assert area or not sample["instances"]
+    assert crossed > 50
+
+
 @pytest.mark.slow
 def test_validation_test_and_predict_use_the_tile_of_training(tiny, tmp_path):
     data, run = squares(tmp_path / "data", (150, 100), 4, 20), tmp_path / "run"
@@ -108,6 +130,13 @@ def test_validation_test_and_predict_use_the_tile_of_training(tiny, tmp_path):
     assert tiled.scores == pytest.approx(expected, abs=1e-6) and len(whole) < len(tiled)
     with pytest.raises(InputError, match="was trained with --tile 64"):
         train(tiny, resume=True, image_size=(64, 64), **options)
+    with pytest.raises(InputError, match="was trained without --no-flip"):
+        train(tiny, resume=True, tile=64, no_flip=True, **options)
+    merged = detector.predict(data / "val/a.png", score=0, whole_image=True)
+    assert set(merged.scores) - set(tiled.scores) <= set(whole.scores)
+    assert set(merged.scores) & set(whole.scores) and set(merged.scores) & set(tiled.scores)
+    with pytest.raises(InputError, match="needs --tile"):
+        detector.predict(data / "val/a.png", tile=0, whole_image=True)
 
 
 @pytest.mark.parametrize(("side", "is_suggested"), [(30, True), (90, False)])

@@ -6,8 +6,8 @@ from pycocotools import mask as rle
 
 from swin_det.data.geometry.cropped_mask import CroppedMask
 from swin_det.data.geometry.objects import Detection
-from swin_det.data.geometry.seams import join
-from swin_det.data.geometry.tiles import cover
+from swin_det.data.geometry.seams import join, with_whole_image
+from swin_det.data.geometry.tiles import cover, training_crops
 from swin_det.predictor.detections import Detections
 
 
@@ -56,3 +56,30 @@ def test_what_a_perfect_detector_sees_in_tiles_joins_to_the_whole(seed, side, wi
     if with_masks:
         found = Detections.of(joined, ["a"], (300, 400), has_masks=True).masks
         assert sorted(mask.tobytes() for mask in found) == sorted(mask.tobytes() for mask in masks)
+
+
+@given(st.integers(0, 10**6), st.integers(32, 200))
+def test_a_crop_knows_the_boxes_that_its_jitter_can_reach(seed, side):
+    random = np.random.default_rng(seed)
+    boxes = np.sort(random.integers(0, 400, (9, 2, 2)), axis=1).reshape(9, 4).astype(float)
+    planned = {c.tiles[0]: c.objects for c in training_crops(300, 400, boxes, side) if c.objects}
+    for tile in cover(300, 400, side):
+        gaps = np.maximum(boxes[:, :2] - tile[2:], tile[:2] - boxes[:, 2:]).max(1)
+        expected = np.flatnonzero(gaps < side // 4).tolist() if (gaps < 0).any() else None
+        assert planned.get(tile) == expected
+
+
+def test_the_whole_image_adds_what_no_tile_holds():
+    def found(*box, score=0.9, label=0):
+        return Detection(np.array(box, float), score, label, None)
+
+    small, inner, piece = (
+        found(10, 10, 30, 30),
+        found(160, 160, 190, 190),
+        found(120, 110, 390, 190),
+    )
+    other_class, sure = found(120, 200, 390, 290, label=1), found(5, 320, 300, 390)
+    large, missed = found(110, 100, 395, 300, score=0.7), found(5, 120, 90, 300)
+    whole = [found(11, 9, 32, 30, score=0.95), large, missed, found(0, 315, 310, 395, score=0.1)]
+    merged = with_whole_image(cover(400, 400, 128), [small, inner, piece, other_class, sure], whole)
+    assert set(map(id, merged)) == set(map(id, [small, inner, other_class, sure, large, missed]))

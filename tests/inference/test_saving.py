@@ -67,6 +67,13 @@ def test_polygons_draw_their_mask(mask):
     assert iou(drawn([joined(polygons)], mask.shape), mask) >= 0.98
 
 
+def test_a_sieve_keeps_its_holes():
+    y, x = np.mgrid[:200, :200]
+    sieve = (y % 6 < 3) | (x % 6 < 3) | (y > 196) | (x > 196)
+    (polygon,) = polygons_of(CroppedMask.of(sieve))
+    assert iou(drawn([polygon], sieve.shape), sieve) >= 0.98
+
+
 @pytest.mark.parametrize("has_masks", [True, False])
 @pytest.mark.parametrize("name", SETS)
 def test_check_reads_the_same_objects(name, has_masks, tmp_path):

@@ -1,5 +1,7 @@
 """A mask as polygons that a person can correct: few corners, and still the same object."""
 
+from itertools import pairwise
+
 import cv2
 import numpy as np
 from contourpy import contour_generator
@@ -11,6 +13,7 @@ from swin_det.data.geometry.masks import to_rle
 
 _TOLERANCES = (1.0, 0.6, 0.35)  # pixels
 _MIN_IOU = 0.98
+_BATCH_DIVISOR = 4  # the search tree is built anew when the joined rings have grown by a quarter
 
 
 def polygons_of(mask: CroppedMask) -> list[np.ndarray]:
@@ -39,11 +42,31 @@ def _simplified(ring: np.ndarray, tolerance: float) -> np.ndarray:
 
 
 def joined(rings: list[np.ndarray]) -> np.ndarray:
-    """One polygon that goes out to each further ring and back by the same line."""
-    whole, *others = rings
-    for ring in others:
-        distances, nearest = KDTree(ring).query(whole)
-        here = distances.argmin()
-        ring = np.roll(ring, -nearest[here], axis=0)
-        whole = np.concatenate([whole[: here + 1], ring, ring[:1], whole[here:]])
-    return whole
+    """Return one polygon that goes out to each further ring and back by the same line."""
+    if len(rings) == 1:
+        return rings[0]
+    # In a random order, some ring that is already joined lies near the next, so cuts are short.
+    rings = [
+        rings[0],
+        *(rings[1 + n] for n in np.random.default_rng(0).permutation(len(rings) - 1)),
+    ]
+    points, starts = np.concatenate(rings), np.cumsum([0, *map(len, rings)]).tolist()
+    following = list(range(1, len(points) + 1))  # the polygon, as a linked list of its corners
+    following[starts[1] - 1] = 0
+    corners, done = list(range(len(points))), 1  # a cut passes each of its ends twice
+    while done < len(rings):
+        stop = min(done + done // _BATCH_DIVISOR + 1, len(rings))
+        tree, offset = KDTree(points[: starts[done]]), starts[done]
+        distances, nearest = tree.query(points[offset : starts[stop]])
+        for start, end in pairwise(starts[done : stop + 1]):
+            following[end - 1] = start
+            here = start + int(distances[start - offset : end - offset].argmin())
+            there = int(nearest[here - offset])
+            corners += [here, there]
+            following += [following[here], following[there]]
+            following[there], following[here] = len(corners) - 2, len(corners) - 1
+        done = stop
+    order = [0]
+    while following[order[-1]]:
+        order.append(following[order[-1]])
+    return points[np.take(corners, order)]

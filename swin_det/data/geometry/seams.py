@@ -1,6 +1,7 @@
 """Join what overlapping tiles find, across their seams."""
 
 from collections.abc import Iterator, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ Key = tuple[int, int]  # a tile's number, and a detection's within it
 _SAME_OBJECT_IOU = 0.5  # within what both tiles see
 _NESTED_FRACTION = 0.8  # of a box, for it to count as within another
 _SEAM_MARGIN = 0.02  # of a tile; a box that ends this near a seam may be cut by it
+_MIN_SCORE_RATIO = 0.5  # of a piece's score, for a detection in the whole image to replace it
 
 
 def join(tiles: Sequence[Tile], in_tiles: Sequence[Sequence[Detection]]) -> list[Detection]:
@@ -40,6 +42,33 @@ def join(tiles: Sequence[Tile], in_tiles: Sequence[Sequence[Detection]]) -> list
         elif not _holds(interiors, parts[0].box).any():  # else a sliver of what another tile saw
             joined.append(parts[0])
     return joined
+
+
+def with_whole_image(
+    tiles: Sequence[Tile], joined: Sequence[Detection], whole: Sequence[Detection]
+) -> list[Detection]:
+    """Add the objects of one pass over the whole image to those that `join` gave.
+
+    Tiles see an object in more detail, so theirs stands where one tile held all of it. Where none
+    did, the whole image's takes the place of the pieces, unless it is far less sure.
+    """
+    if not joined:
+        return list(whole)
+    boxes = np.array([item.box for item in joined])  # [n, 4]
+    scores, labels = np.array([(item.score, item.label) for item in joined]).T
+    interiors = _interiors(np.array(tiles, float))
+    is_cut = np.array([not _holds(interiors, box).any() for box in boxes])
+    is_kept, added = np.ones(len(joined), bool), []
+    for item in sorted(whole, key=lambda item: -item.score):
+        low, high = np.maximum(boxes[:, :2], item.box[:2]), np.minimum(boxes[:, 2:], item.box[2:])
+        common = _area(np.hstack([low, high])) * (labels == item.label) * is_kept
+        is_same = common > _SAME_OBJECT_IOU * (_area(boxes) + _area(item.box) - common)
+        is_piece = is_same | (common > _NESTED_FRACTION * _area(boxes))
+        is_replaced = is_piece & is_cut & (item.score >= _MIN_SCORE_RATIO * scores)
+        if not (is_same & ~is_replaced).any():
+            is_kept &= ~is_replaced
+            added.append(item)
+    return [*compress(joined, is_kept), *added]
 
 
 def _neighbours(tiles: Sequence[Tile], numbers: list[int]) -> Iterator[tuple[int, int]]:

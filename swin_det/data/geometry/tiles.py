@@ -1,5 +1,7 @@
 """Cover a large image with overlapping tiles, to predict in or to train on."""
 
+from collections import defaultdict
+from itertools import product
 from math import ceil
 from typing import NamedTuple
 
@@ -28,24 +30,43 @@ def check_side(side: int) -> None:
 
 
 def cover(height: int, width: int, side: int) -> list[Tile]:
-    def starts(length: int) -> list[int]:
-        spare = max(length - side, 0)
-        count = ceil(spare / (side * (1 - _OVERLAP))) + 1
-        return np.linspace(0, spare, count).round().astype(int).tolist()
+    """Return the tiles, row by row."""
+    columns, rows = _starts(width, side).tolist(), _starts(height, side).tolist()
+    return [(x, y, min(x + side, width), min(y + side, height)) for y in rows for x in columns]
 
-    corners = [(x, y) for y in starts(height) for x in starts(width)]
-    return [(x, y, min(x + side, width), min(y + side, height)) for x, y in corners]
+
+def _starts(length: int, side: int) -> np.ndarray:
+    spare = max(length - side, 0)
+    count = ceil(spare / (side * (1 - _OVERLAP))) + 1
+    return np.linspace(0, spare, count).round().astype(int)
 
 
 def training_crops(height: int, width: int, boxes: np.ndarray, side: int) -> list[Crop]:
-    """Every tile that has objects, and a few crops that draw from the empty ones. `boxes` is
+    """Return every tile that has objects, and a few crops that draw from the empty ones. `boxes` is
     [N, 4]: left, top, right, bottom."""
     jitter, crops, empty = int(side * _OVERLAP), [], []
-    for tile in cover(height, width, side):
-        gaps = np.maximum(boxes[:, :2] - tile[2:], tile[:2] - boxes[:, 2:]).max(1)
-        if (gaps < 0).any():
-            crops.append(Crop([tile], jitter, np.flatnonzero(gaps < jitter).tolist()))
+    within, near = (_boxes_by_tile(height, width, boxes, side, margin) for margin in (0, jitter))
+    for number, tile in enumerate(cover(height, width, side)):
+        if number in within:
+            crops.append(Crop([tile], jitter, near[number]))
         else:
             empty.append(tile)
     count = min(max(ceil(_EMPTY_RATIO * len(crops)), 1), len(empty))
     return crops + [Crop(empty[start::count], 0, []) for start in range(count)]
+
+
+def _boxes_by_tile(
+    height: int, width: int, boxes: np.ndarray, side: int, margin: int
+) -> dict[int, list[int]]:
+    """Return, by each tile's number in `cover`, the boxes that are less than `margin` from it."""
+    spans = []
+    for axis, length in enumerate((width, height)):
+        starts = _starts(length, side)
+        first = np.minimum(starts + side, length).searchsorted(boxes[:, axis] - margin, "right")
+        beyond = starts.searchsorted(boxes[:, axis + 2] + margin)
+        spans.append(map(range, first.tolist(), beyond.tolist()))
+    across, by_tile = len(_starts(width, side)), defaultdict(list)
+    for number, (columns, rows) in enumerate(zip(*spans, strict=True)):
+        for row, column in product(rows, columns):
+            by_tile[row * across + column].append(number)
+    return by_tile

@@ -2,14 +2,15 @@
 
 import gc
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import count, cycle
+from itertools import count
 from pathlib import Path
 
 from swin_det.data.geometry import tiles
 from swin_det.data.geometry.objects import Annotation, corners_of
+from swin_det.data.labels.doubts import without_repeats
 from swin_det.data.labels.formats import coco, format_of
 from swin_det.data.labels.formats.folders import on_disk
 from swin_det.data.labels.image_records import STRICT, Leniency, attach_files, read_image_records
@@ -42,6 +43,10 @@ class Annotations:
     all_categories: dict[Id, str]  # also those that repeat a name or only group others
     problems: list[Problem]
     notes: Sequence[str] = ()
+    image_folder: Path | None = None
+    opened_files: Collection[
+        str
+    ] = ()  # the label files and lists that were read, apart from `path`
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -130,7 +135,7 @@ def check_records(
     problems = problems or Problems(path)
     images, annotations = read_image_records(records.images, problems), records.annotations
     if image_folder is not None:
-        absent = attach_files(list(images.values()), image_folder, path, problems, leniency)
+        absent = attach_files([*images.values()], records, image_folder, path, problems, leniency)
         if skipped := dict.fromkeys(absent, True):
             images = {key: image for key, image in images.items() if key not in skipped}
             is_skipped = ById(dict.fromkeys(images, False) | skipped)
@@ -140,8 +145,18 @@ def check_records(
     names = _read_categories(records.categories, problems)
     instances = read_instances(annotations, images, names, problems)
     classes = _settle_classes(records.categories, names, instances, problems)
-    found = problems.found(), problems.notes
-    return Annotations(path, list(images.values()), instances, classes, names, *found)
+    instances = without_repeats(instances, names, problems)
+    return Annotations(
+        path,
+        list(images.values()),
+        instances,
+        classes,
+        names,
+        problems.found(),
+        problems.notes,
+        image_folder,
+        records.opened_files,
+    )
 
 
 def _in_pixels(annotations: list[Record], images: dict[Id, ImageRecord]) -> Iterator[Record]:
@@ -150,8 +165,8 @@ def _in_pixels(annotations: list[Record], images: dict[Id, ImageRecord]) -> Iter
         if not image.width:  # it cannot be read, which is reported
             continue
         for numbers in item.get("segmentation") or [item["bbox"]]:
-            pairs = zip(numbers, cycle((image.width, image.height)))
-            numbers[:] = [round(fraction * side, 4) for fraction, side in pairs]
+            numbers[::2] = [round(x * image.width, 4) for x in numbers[::2]]
+            numbers[1::2] = [round(y * image.height, 4) for y in numbers[1::2]]
         yield item
 
 

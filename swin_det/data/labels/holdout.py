@@ -4,7 +4,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from hashlib import sha256
 from itertools import islice
-from pathlib import PureWindowsPath
 from typing import Literal
 
 from swin_det.data.labels.annotations import Annotations
@@ -21,9 +20,20 @@ SPLIT_SEED = 0  # apart from --seed, so that all runs on a file are scored on th
 def divide(annotations: Annotations, covers_classes: bool) -> dict[Part, Annotations]:
     """With `covers_classes`, each class gets a validation image where it can spare one. Runs whose
     config lacks that option were divided without it, and must stay so."""
+    if not can_divide(annotations):
+        raise InputError(
+            f"{annotations.path} has fewer than two labelled images, so none can be held out "
+            "for validation. Label more, or give --val-file."
+        )
     held_out = _held_out(annotations, covers_classes)
     others = {image.id for image in annotations.images} - held_out
     return {"train": annotations.only(others), "val": annotations.only(held_out)}
+
+
+def can_divide(annotations: Annotations) -> bool:
+    """Return whether it has two labelled images that are not copies of one."""
+    labelled = {item.image_id for item in annotations.instances}
+    return len({source_name(image) for image in annotations.images if image.id in labelled}) > 1
 
 
 def fingerprint(annotations: Annotations) -> str:
@@ -41,11 +51,6 @@ def _held_out(annotations: Annotations, covers_classes: bool) -> set[Id]:
         classes[source_name(image)].update(item.category_id for item in labels[image.id])
     order = sorted(ids, key=_digest)
     labelled, empty = [s for s in order if classes[s]], [s for s in order if not classes[s]]
-    if len(labelled) < 2:
-        raise InputError(
-            f"{annotations.path} has fewer than two labelled images, so none can be held out "
-            "for validation. Label more, or give --val-file."
-        )
     left = Counter(category for source in labelled for category in classes[source])
     chosen: dict[str, None] = {}
     wanted = max(round(_HELD_OUT_FRACTION * len(labelled)), 1)
@@ -67,7 +72,8 @@ def _held_out(annotations: Annotations, covers_classes: bool) -> set[Id]:
 
 def source_name(image: ImageRecord) -> str:
     """Roboflow's augmented copies of an image share the name before ".rf.", and stay together."""
-    return PureWindowsPath(image.file_name or str(image.id)).name.partition(".rf.")[0]
+    name = (image.file_name or str(image.id)).replace("\\", "/").rpartition("/")[2]
+    return name.partition(".rf.")[0]
 
 
 def _digest(text: str) -> str:

@@ -1,11 +1,13 @@
 """Read detections, from a COCO results file or from another annotation file."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from swin_det.data.geometry.objects import Annotation
 from swin_det.data.labels.annotations import Annotations, check_records, inspect_annotations
 from swin_det.data.labels.formats import coco, format_of
+from swin_det.data.labels.formats.folders import last_part
 from swin_det.data.labels.instance_records import drop_broken_rle, read_shape
 from swin_det.data.labels.problems import Problem, Problems, refuse_errors
 from swin_det.data.media.paths import NameIndex
@@ -30,9 +32,12 @@ def read_results(path: Path, truth: Annotations) -> Results:
     problems = Problems(path)
     images, category_names = ById({i.id: i for i in truth.images}), ById(truth.all_categories)
     id_of_class = {name: key for key, name in truth.categories.items()}
-    by_name, names = {i.file_name: i for i in truth.images if i.file_name}, NameIndex()
-    for file_name in by_name:
-        names.add(file_name)
+    by_name = {image.file_name: image for image in truth.images if image.file_name}
+    names = NameIndex(by_name)
+
+    if _are_saved_copies(records, by_name):
+        for record in records:
+            record["file_name"] = record["saved_as"]
 
     detections = []
     for position, record in enumerate(records, start=1):
@@ -66,6 +71,15 @@ def read_results(path: Path, truth: Annotations) -> Results:
     detections = drop_broken_rle(detections, problems, "detections")
     refuse_errors(problems.found())
     return Results(list(map(_as_annotation, detections)), problems.found())
+
+
+def _are_saved_copies(records: Any, file_names: Iterable[str]) -> bool:
+    """Return whether the truth is of the copies that `predict --save` made, under new names."""
+    if not all(type(r.get("saved_as")) is type(r.get("file_name")) is str for r in records):
+        return False
+    names = set(map(last_part, file_names))
+    images = {(record["saved_as"], last_part(record["file_name"])) for record in records}
+    return sum(copy in names for copy, _ in images) >= sum(own in names for _, own in images)
 
 
 def _as_annotation(record: Record) -> Annotation:

@@ -1,19 +1,34 @@
 """Find the labels and the images in a data folder, however a tool laid it out."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
+from os import PathLike
 from pathlib import Path
 
-from swin_det.data.labels.formats import Found, coco, find_labels, format_of, nothing_found
-from swin_det.data.labels.formats.folders import on_disk, role_of_folder
+from swin_det.data.labels.account import Account, account_for
+from swin_det.data.labels.annotations import Annotations, inspect_annotations
+from swin_det.data.labels.formats import (
+    Found,
+    coco,
+    find_labels,
+    format_of,
+    nothing_found,
+    role_of_file,
+)
+from swin_det.data.labels.formats.folders import on_disk
+from swin_det.data.labels.formats.yolo_layout import SETTINGS_SUFFIXES
+from swin_det.data.labels.problems import Problems
 from swin_det.data.labels.splits import Location
-from swin_det.data.media.paths import role_of
 from swin_det.errors import InputError, some_of
+
+DataFlag = str | Path | Sequence[str | Path] | None  # `--data`, which may be repeated
 
 
 @dataclass(frozen=True)
 class DataSource:
-    """The flags that say where the data is."""
+    """The flags that say where one data set is."""
 
     data: str | Path | None = None
     train_file: str | Path | None = None
@@ -72,6 +87,37 @@ class DataSource:
             return Location(file, folder)
         return Location(file, format_of(file).image_folder(file))
 
+    def accounts(self, read: Sequence[Annotations]) -> list[Account]:
+        """Account for the set's files. Its splits that are not among `read` are opened for that,
+        unless they are COCO files, which can be huge and name all their images themselves."""
+        splits, problems = list(read), Problems(Path(self.data or read[0].path))
+        for file in self.annotation_files():
+            if format_of(file) is not coco and all(file != labels.path for labels in read):
+                with suppress(InputError):  # its files are then named as unused
+                    splits.append(inspect_annotations(*self.location(file)[:2]))
+        root = on_disk(Path(self.data or read[0].path).expanduser().absolute())[0]
+        is_whole_set = root.is_dir() or root.suffix.lower() in SETTINGS_SUFFIXES
+        is_split_named = on_disk(Path(self.data or ""))[1] in ("train", "val", "test")
+        is_selection = bool(self.train_file or self.val_file or is_split_named or not is_whole_set)
+        account = account_for(root, splits, is_selection)
+        for file in self._unused_splits():
+            if is_selection or role_of_file(file) == "test":
+                problems.note(f"Training does not use {file}.")
+            else:
+                remedy = "Name them with --train-file or --val-file, or add them with --data."
+                names = [i.file_name for each in splits if each.path == file for i in each.images]
+                item = f"{file} (of {some_of(names, 3)})" if names else str(file)
+                problems.warn("labels that training does not use", item, remedy)
+        notes, found = account.notes + problems.notes, account.problems + problems.found()
+        return [Account(account.line, notes, found)]
+
+    def _unused_splits(self) -> list[Path]:
+        try:
+            chosen = [place.file for place in self.for_training()]
+        except InputError:  # training will ask which to take
+            return []
+        return [file for file in self.annotation_files() if file not in chosen]
+
     def keep_out(self, work_dir: Path) -> None:
         """Refuse a default work folder, under the current one, that lies within the data."""
         for folder in filter(None, (self.data, self.images, self.val_images)):
@@ -112,9 +158,51 @@ class DataSource:
         )
 
 
-def role_of_file(labels: Path) -> str | None:
-    path, selector = on_disk(labels)
-    if path.is_dir():
-        return role_of_folder(path.name) or role_of_folder(path.parent.name)
-    name = path.stem.replace("trainval", "train") if path.suffix == ".txt" else path.stem
-    return role_of(selector or "") or role_of(name) or role_of_folder(coco.base_of(path).name)
+@dataclass(frozen=True)
+class JoinedSources:
+    """Several data sets, each with the splits that it would have alone."""
+
+    sources: tuple[DataSource, ...]
+    skip_missing: bool
+
+    def for_training(self) -> tuple[Location, Location]:
+        sets = tuple(source.for_training() for source in self.sources)
+        first = Location(*sets[0][0][:2], sets=sets)
+        return first._replace(part="train"), first._replace(part="val")
+
+    def for_testing(self) -> tuple[Location, bool]:
+        return self.for_training()[1], False
+
+    @property
+    def found(self) -> Found:
+        labels = [file for source in self.sources for file in source.found.labels]
+        return Found(labels, [note for source in self.sources for note in source.found.notes])
+
+    def accounts(self, read: Sequence[Annotations]) -> list[Account]:
+        return [
+            account
+            for source in self.sources
+            for account in source.accounts([f for f in read if f.path in source.found.labels])
+        ]
+
+    def keep_out(self, work_dir: Path) -> None:
+        for source in self.sources:
+            source.keep_out(work_dir)
+
+
+Source = DataSource | JoinedSources
+
+
+def source_of(data: DataFlag, others: DataSource) -> Source:
+    """Return the source that `--data` names, with the other data flags from `others`."""
+    if data is None or isinstance(data, str | PathLike):
+        return replace(others, data=data)
+    folders = list({Path(each).expanduser().resolve(): each for each in data}.values())
+    if len(folders) <= 1:
+        return replace(others, data=folders[0] if folders else None)
+    if others.train_file or others.val_file or others.images or others.val_images:
+        raise InputError(
+            "With several --data, each set has its own splits and images, so --train-file, "
+            "--val-file, --images and --val-images cannot be given."
+        )
+    return JoinedSources(tuple(replace(others, data=each) for each in folders), others.skip_missing)

@@ -7,11 +7,13 @@ from pathlib import Path
 from swin_det.constants import COCO_MAX_DETECTIONS
 from swin_det.data.geometry.masks import AREA_RANGES
 from swin_det.data.labels.annotations import Annotations, inspect_annotations
+from swin_det.data.labels.formats import role_of_file
 from swin_det.data.labels.holdout import divide
 from swin_det.data.labels.image_records import Leniency
 from swin_det.data.labels.overlap import compare_splits
 from swin_det.data.labels.problems import Problem, Problems
-from swin_det.data.labels.source import DataSource, role_of_file
+from swin_det.data.labels.source import DataSource
+from swin_det.data.labels.splits import alike_class_names
 from swin_det.data.media.images import ImageError, find_range
 from swin_det.errors import InputError, printable
 
@@ -20,7 +22,7 @@ _FEW_PIXELS = 12
 _SMALL, _MEDIUM = 32**2, 96**2
 
 
-@dataclass(frozen=True)
+@dataclass
 class FileSummary:
     file: str
     photos: str  # the image folder, under the name that `check --json` gives it
@@ -33,6 +35,7 @@ class FileSummary:
     sizes: dict[str, dict[str, int]]  # by class, then small, medium and large
     problems: list[Problem]
     notes: list[str]
+    account: str = ""  # of the whole folder; the first file has it
 
 
 def check(source: DataSource) -> list[tuple[Annotations, FileSummary]]:
@@ -50,7 +53,11 @@ def check(source: DataSource) -> list[tuple[Annotations, FileSummary]]:
             labels = Annotations(file, [], [], {}, {}, problems.found())
         checked.append((labels, _summarise(labels, image_folder)))
 
-    checked[0][1].notes.extend(map(printable, source.found.notes))
+    files, first = [labels for labels, _ in checked], checked[0][1]
+    (account,) = source.accounts(files)
+    first.account = account.line
+    first.notes += [*account.notes, *map(printable, source.found.notes)]
+    first.problems += account.problems + alike_class_names(files)
     training = [labels for labels, _ in checked if role_of_file(labels.path) == "train"]
     for labels, summary in checked:
         if role_of_file(labels.path) in ("val", "test") and labels.instances:
@@ -89,8 +96,8 @@ def _summarise(labels: Annotations, image_folder: Path) -> FileSummary:
     try:
         if value_range := find_range(labels.images):
             notes.append(
-                "Images have over 8 bits, with values from {:g} to {:g}. Training scales them by "
-                "the training set's range.".format(*value_range)
+                "Images have over 8 bits, with values from {:g} to {:g} apart from outliers. "
+                "Training scales them by the training set's range.".format(*value_range)
             )
     except ImageError as error:
         problems.error("images that are corrupt", str(error).rstrip("."), "")

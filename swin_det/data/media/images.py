@@ -1,20 +1,22 @@
 """Read an image's header or its pixels, whatever its suffix, depth and channels."""
 
+import json
 import struct
 import threading
+from base64 import b64decode
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from io import BufferedReader, BytesIO
 from math import ceil
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, cast
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from swin_det.data.media import tiff
-from swin_det.data.media.bit_depth import ValueRange, range_of, to_bytes
+from swin_det.data.media import pillow_gaps, tiff
+from swin_det.data.media.bit_depth import ValueRange, range_of, to_bytes, valid_values
 from swin_det.data.media.tiff import Tiff
 from swin_det.data.values import Id
 from swin_det.errors import InputError, import_extra
@@ -45,6 +47,7 @@ class ImageRecord:
     width: int = 0
     height: int = 0
     path: str = ""  # empty until the file has been found and checked
+    label_file: str = ""  # in a format that has one for each image
     has_high_bit_depth: bool = False
     is_rotated: bool = False  # by its EXIF data
     as_stored: bool = False  # whether its labels were drawn without that rotation
@@ -77,39 +80,42 @@ def read_image(
 def read_for_display(record: ImageRecord, value_range: ValueRange | None = None) -> np.ndarray:
     """Read a checked image as RGB bytes. With no range given, a 16-bit one is scaled by its own."""
     with _opened(Path(record.path), extra_bands=True) as image:
-        pixels = _pixels(image, record.as_stored)[..., :3]
+        pixels, no_data = _pixels(image, record.as_stored)[..., :3], _no_data(image)
     if value_range is None and pixels.dtype != np.uint8:
-        value_range = range_of([pixels])
-    return three_channels(to_bytes(pixels, value_range))
+        value_range = range_of([valid_values(pixels, no_data)])
+    return three_channels(to_bytes(pixels, value_range, no_data))
 
 
 def find_range(records: Sequence[ImageRecord]) -> ValueRange | None:
     """Find the range of values in an even sample of the images that have over 8 bits, if any do."""
 
-    def pixels(record: ImageRecord) -> np.ndarray:
+    def values(record: ImageRecord) -> np.ndarray:
         with _opened(Path(record.path), extra_bands=True) as image:
-            return _pixels(image, as_stored=True)
+            return valid_values(_pixels(image, as_stored=True), _no_data(image))
 
     chosen = [record for record in records if record.has_high_bit_depth]
     if not chosen:
         return None
     chosen.sort(key=lambda record: record.file_name)
-    return range_of(map(pixels, chosen[:: ceil(len(chosen) / _RANGE_SAMPLES)]))
+    return range_of(map(values, chosen[:: ceil(len(chosen) / _RANGE_SAMPLES)]))
 
 
-def read_values(path: Path) -> np.ndarray:
-    """[H, W, channels] as stored, without alpha. A palette is not applied."""
+def read_values(path: Path) -> tuple[np.ndarray, np.ndarray | None]:
+    """Return [H, W, channels] as stored, with no palette applied, and any alpha [H, W]."""
     with _opened(path) as image:
         if isinstance(image, Tiff):
-            return image.values()
-        return np.atleast_3d(np.asarray(image)) if image.mode == "P" else _decoded(image)
+            return image.values(), image.alpha()
+        values = np.atleast_3d(np.asarray(image)) if image.mode == "P" else _decoded(image)
+        if not image.has_transparency_data:
+            return values, None
+        return values, np.asarray(image.convert("RGBA"))[..., 3]
 
 
 def to_rgb(
     image: Image.Image | Tiff, as_stored: bool = False, value_range: ValueRange | None = None
 ) -> np.ndarray:
     _refuse_large(image)
-    return three_channels(to_bytes(_pixels(image, as_stored), value_range))
+    return three_channels(to_bytes(_pixels(image, as_stored), value_range, _no_data(image)))
 
 
 def three_channels(pixels: np.ndarray) -> np.ndarray:
@@ -129,19 +135,12 @@ def _pixels(image: Image.Image | Tiff, as_stored: bool) -> np.ndarray:
 
 
 def _decoded(image: Image.Image) -> np.ndarray:
-    if image.mode.startswith(("I", "F")) or (
-        image.mode in ("L", "RGB") and not _has_high_bit_depth(image)
-    ):
+    if image.mode.startswith(("I", "F")):
         return np.atleast_3d(np.asarray(image))
-    if _has_high_bit_depth(image):  # Pillow would keep only the high byte of a colour PNG
-        from imagecodecs import PngError, png_decode
-
-        (file := cast(Any, image).fp).seek(0)
-        try:
-            pixels = png_decode(file.read())
-        except PngError as error:
-            raise ValueError(f"it is a damaged PNG ({error})") from error
-        return pixels[..., : 1 if pixels.shape[2] == 2 else 3]
+    if _has_high_bit_depth(image):
+        return pillow_gaps.decode_16_bits(image)
+    if image.mode in ("L", "RGB"):
+        return np.atleast_3d(np.asarray(image))
     # Pillow warns of a palette's transparency on the direct way.
     return np.asarray((image.convert("RGBA") if image.mode == "P" else image).convert("RGB"))
 
@@ -149,10 +148,11 @@ def _decoded(image: Image.Image) -> np.ndarray:
 def _has_high_bit_depth(image: Image.Image | Tiff) -> bool:
     if isinstance(image, Tiff):
         return image.has_high_bit_depth
-    is_16_bit_png = image.format == "PNG" and any(
-        ";16" in str(t.args) for t in cast(Any, image).tile
-    )
-    return is_16_bit_png or image.mode.startswith(("I", "F"))
+    return image.mode.startswith(("I", "F")) or pillow_gaps.bits_of(image) > 8
+
+
+def _no_data(image: Image.Image | Tiff) -> float | None:
+    return image.no_data if isinstance(image, Tiff) else None
 
 
 def _orientation(image: Image.Image | Tiff) -> int:
@@ -175,7 +175,16 @@ def _in_pillow(file: BinaryIO, start: bytes) -> Iterator[Image.Image]:
     Image.init()
     with ExitStack() as lifted:
         usual = lifted.enter_context(_without_pillows_limit())
-        with Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN]) as image:
+        formats = [name for name in _FORMATS if name in Image.OPEN]
+        try:
+            image = Image.open(file, formats=formats)
+        except UnidentifiedImageError:
+            if not start.startswith(pillow_gaps.PNG_SIGNATURE):
+                raise
+            file.seek(0)
+            mended = pillow_gaps.without_bad_metadata(file.read())
+            image = Image.open(BytesIO(mended), formats=formats)
+        with image:
             if usual is None or image.width * image.height <= usual:
                 lifted.close()  # so that other threads decode meanwhile
             yield image
@@ -185,7 +194,7 @@ def _in_pillow(file: BinaryIO, start: bytes) -> Iterator[Image.Image]:
 def _opened(path: Path | bytes, extra_bands: bool = False) -> Iterator[Image.Image | Tiff]:
     image: Image.Image | Tiff
     try:
-        with path.open("rb") if isinstance(path, Path) else BufferedReader(BytesIO(path)) as file:
+        with _file_of(path) as file:
             start = file.peek(12)[:12]
             is_tiff = start.startswith(tiff.SIGNATURES)
             with tiff.opened(file) if is_tiff else _in_pillow(file, start) as image:
@@ -200,6 +209,20 @@ def _opened(path: Path | bytes, extra_bands: bool = False) -> Iterator[Image.Ima
         name = repr(str(path)) if isinstance(path, Path) else f"of {len(path)} bytes"
         message = f"Cannot read the image {name}: {reason}. Replace it, or leave it out."
         raise ImageError(message, reason) from error
+
+
+def _file_of(image: Path | bytes) -> BufferedReader:
+    """A labelme file stands for the image that is embedded in it."""
+    if isinstance(image, bytes):
+        return BufferedReader(BytesIO(image))
+    file = image.open("rb")
+    if image.suffix.lower() != ".json":
+        return file
+    with file:
+        contents = json.load(file)
+    if not (isinstance(contents, dict) and isinstance(contents.get("imageData"), str)):
+        raise ValueError("it is a JSON file with no imageData")
+    return _file_of(b64decode(contents["imageData"]))
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from unicodedata import normalize
@@ -38,14 +38,13 @@ class NameIndex:
     """Paths by their last parts, ignoring what file systems differ in: case, accents' encoding
     and the slash."""
 
-    def __init__(self) -> None:
+    def __init__(self, paths: Iterable[str]) -> None:
         self._by_name: dict[str, list[tuple[Parts, str]]] = defaultdict(list)
         self._folders: set[str] = set()
-
-    def add(self, path: str) -> None:
-        parts = _parts(path)
-        self._by_name[parts[-1]].append((parts, path))
-        self._folders.update(parts[:-1])
+        for path in paths:
+            parts = _parts(path)
+            self._by_name[parts[-1]].append((parts, path))
+            self._folders.update(parts[:-1])
 
     def closest(self, name: str) -> list[str]:
         """The paths that share the longest ending with `name`; more than one is a tie."""
@@ -72,9 +71,10 @@ class ImageFinder:
 
     def find(self, name: str) -> list[Path]:
         """No path if the image is missing, and several if the name is ambiguous."""
-        path = self._root / name.replace("\\", "/")
+        path = self._root / (relative := name.replace("\\", "/"))
         # A path that leads elsewhere may be a stale copy, so the image folder comes first.
-        if path.is_relative_to(self._root) and ".." not in name and _is_file(path):
+        is_inside = not os.path.isabs(relative) or path.is_relative_to(self._root)  # noqa: PTH117 (many times faster)
+        if is_inside and ".." not in name and _is_file(path):
             return [path]
         roles = (None, self._role, role_of(name))
         matches = map(Path, self._index.closest(name))
@@ -84,12 +84,8 @@ class ImageFinder:
 
     @cached_property
     def _index(self) -> NameIndex:
-        index = NameIndex()
-        for folder, files in walk_files(self._root):
-            inside = Path(folder).relative_to(self._root)
-            for name in files:
-                index.add(str(inside / name))
-        return index
+        listing = ((Path(f).relative_to(self._root), names) for f, names in walk_files(self._root))
+        return NameIndex(str(inside / name) for inside, names in listing for name in names)
 
 
 def _is_file(path: Path) -> bool:

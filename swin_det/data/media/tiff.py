@@ -1,7 +1,7 @@
 """TIFF files, whose layouts Pillow reads only in part."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from math import prod
 from typing import Any, BinaryIO
 
@@ -12,6 +12,7 @@ SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _MIN_IS_WHITE, _MIN_IS_BLACK, _RGB, _PALETTE, _CMYK, _YCBCR = 0, 1, 2, 3, 5, 6
 _UNSPECIFIED = 0  # an extra sample that is not alpha
 _JPEG = (6, 7)
+_GDAL_NO_DATA = 42113
 
 
 class Tiff:
@@ -24,6 +25,8 @@ class Tiff:
         samples, channels = sizes.pop("S", 1), sizes.pop("C", 1)
         if (planes := prod(sizes.values())) > 1:
             raise ValueError(f"it is a stack of {planes} planes; save one plane, or a projection")
+        if series.dtype.kind == "c":
+            raise ValueError("its values are complex numbers; save their magnitude")
         kind, extras = self._page.photometric, self._page.extrasamples
         is_decoded_to_rgb = kind == _YCBCR and self._page.compression in _JPEG
         if (
@@ -36,13 +39,24 @@ class Tiff:
         self.bands: int = 3 if kind == _CMYK else (samples - has_alpha) * channels
         self.has_high_bit_depth: bool = series.dtype.itemsize > 1 and kind != _PALETTE
         self.orientation: int = self._page.tags.valueof("Orientation", 1)
+        self._has_alpha: bool = has_alpha
+        self.no_data: float | None = None  # the value of pixels that were not measured
+        if kind != _MIN_IS_WHITE:
+            with suppress(TypeError, ValueError):
+                self.no_data = float(self._page.tags.valueof(_GDAL_NO_DATA))
 
     def values(self) -> np.ndarray:
-        """[H, W, bands] as stored."""
+        """Return [H, W, bands] as stored."""
+        bands = self._samples()
+        return bands if self._page.photometric == _CMYK else bands[..., : self.bands]
+
+    def alpha(self) -> np.ndarray | None:
+        return self._samples()[..., -1] if self._has_alpha else None
+
+    def _samples(self) -> np.ndarray:
         axes = self._series.axes
         stored = np.moveaxis(self._series.asarray(), (axes.index("Y"), axes.index("X")), (0, 1))
-        bands = stored.reshape(*stored.shape[:2], -1)
-        return bands if self._page.photometric == _CMYK else bands[..., : self.bands]
+        return stored.reshape(*stored.shape[:2], -1)
 
     def pixels(self) -> np.ndarray:
         """[H, W, bands], in which more is brighter."""

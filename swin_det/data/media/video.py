@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import av
 import numpy as np
 
+from swin_det.data.media.drawn import MARK
 from swin_det.errors import InputError, RunError
 from swin_det.files import replacing
 
@@ -78,6 +79,7 @@ def writing_video(path: Path) -> Iterator[VideoWriter]:
     try:
         with replacing(path) as file:
             container = av.open(file, "w", format="mp4")
+            container.metadata["comment"] = MARK
             try:
                 yield (writer := VideoWriter(container))
                 writer.encode(None)

@@ -5,11 +5,20 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from swin_det.data.labels.formats import coco, folders, instance_masks, labelme, voc, yolo
-from swin_det.data.labels.formats.folders import Tree, on_disk, selected
-from swin_det.data.labels.formats.yolo_layout import SPLITS, YAML_SUFFIXES
+from swin_det.data.labels.formats import (
+    class_maps,
+    coco,
+    folders,
+    instance_masks,
+    labelme,
+    mask_folders,
+    voc,
+    yolo,
+)
+from swin_det.data.labels.formats.folders import Tree, on_disk, role_of_folder, selected
+from swin_det.data.labels.formats.yolo_layout import SETTINGS_SUFFIXES, SPLITS
 from swin_det.data.labels.problems import Problems
-from swin_det.data.media.paths import walk_files
+from swin_det.data.media.paths import role_of, walk_files
 from swin_det.data.values import Records
 from swin_det.errors import InputError, some_of
 
@@ -40,6 +49,7 @@ class LabelFormat(Protocol):
 
 
 FORMATS: list[LabelFormat] = [coco, yolo, voc, labelme, instance_masks]
+_BY_NAME: dict[str | None, LabelFormat] = {each.NAME: each for each in [*FORMATS, class_maps]}
 
 
 class Found(NamedTuple):
@@ -51,10 +61,10 @@ def find_labels(data: Path, has_image_folder: bool = False) -> Found:
     """In a folder or a file, either of which may have a selector."""
     root, selector = on_disk(data)
     if root.is_file():
-        is_settings = root.suffix.lower() in YAML_SUFFIXES and selector is None
+        is_settings = root.suffix.lower() in SETTINGS_SUFFIXES and selector is None
         return Found(yolo.splits_of(root) if is_settings else [data], [])
     tree = {Path(folder): names for folder, names in walk_files(root, _MAX_DEPTH)}
-    wanted = [each for each in FORMATS if selector in (None, each.NAME)]
+    wanted = [_BY_NAME[selector]] if selector in _BY_NAME else FORMATS
     found: dict[LabelFormat, list[Path]] = {}
     for each in wanted:
         try:
@@ -63,9 +73,7 @@ def find_labels(data: Path, has_image_folder: bool = False) -> Found:
             if coco not in found:  # else it is not read, and need not be sound
                 raise
     if not found:
-        may_be_masks = selector == instance_masks.NAME or (has_image_folder and not selector)
-        is_masks = may_be_masks and any(folders.files_below(root, instance_masks.SUFFIXES))
-        return Found([selected(root, instance_masks.NAME)] if is_masks else [], [])
+        return Found(_as_masks(root, selector, has_image_folder), [])
     first, *others = found
     if not others:
         return Found(found[first], [])
@@ -79,6 +87,16 @@ def find_labels(data: Path, has_image_folder: bool = False) -> Found:
     if first is not coco and (first, others) != (voc, [instance_masks]):  # as VOC itself has
         raise InputError(f"{message} To choose one, {remedy}, or give its own folder.")
     return Found(found[first], [f"{message} {first.TITLE}'s are read; for another, {remedy}."])
+
+
+def _as_masks(root: Path, selector: str | None, has_image_folder: bool) -> list[Path]:
+    """Take a folder with no other labels for one of masks, if anything says that it is."""
+    files = list(folders.files_below(root, mask_folders.SUFFIXES))
+    if selector is None:
+        is_masks = has_image_folder or all(map(mask_folders.ENDING.search, files))
+    else:
+        is_masks = selector in (instance_masks.NAME, class_maps.NAME)
+    return [selected(root, selector or instance_masks.NAME)] if files and is_masks else []
 
 
 def nothing_found(folder: Path) -> InputError:
@@ -102,4 +120,13 @@ def format_of(labels: Path) -> LabelFormat:
         return yolo
     if selector is None and path.suffix.lower() == ".txt":
         return instance_masks if path.parent.name.lower() == "segmentation" else voc
-    return next((each for each in FORMATS if selector == each.NAME), coco)
+    return _BY_NAME.get(selector, coco)
+
+
+def role_of_file(labels: Path) -> str | None:
+    """Return the split that a label file or folder is named for, if any."""
+    path, selector = on_disk(labels)
+    if path.is_dir():
+        return role_of_folder(path.name) or role_of_folder(path.parent.name)
+    name = path.stem.lower().replace("trainval", "train") if path.suffix == ".txt" else path.stem
+    return role_of(selector or "") or role_of(name) or role_of_folder(coco.base_of(path).name)

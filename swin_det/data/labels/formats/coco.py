@@ -38,7 +38,11 @@ def records_of(contents: object, file: Path) -> Records:
         records = contents.get(section)
         if not is_records(records) or not (records or section == "annotations"):
             raise InputError(f"{file} is not a COCO annotation file: it has no list of {section}.")
-    return Records(*(contents[section] for section in _SECTIONS))
+    # Label Studio shows a photo upright, but states the size at which its file stores it.
+    info = contents.get("info")
+    is_upright = isinstance(info, dict) and info.get("contributor") == "Label Studio"
+    images, categories, annotations = (contents[section] for section in _SECTIONS)
+    return Records(images, categories, annotations, has_upright_labels=is_upright)
 
 
 def _holds_instances(file: Path) -> bool:

@@ -19,13 +19,14 @@ from swin_det.data.values import Record, Records, as_name, as_numbers, is_record
 from swin_det.errors import InputError
 
 NAME, TITLE = "labelme", "labelme"
+SUFFIX, SIGN = ".json", rb'"(shapes|imagePath|imageData)"'
 _NO_AREA = ("line", "linestrip", "point", "points")
 _NOT_CLASSES = ("__ignore__", "_background_")
 _CIRCLE_CORNERS = 64
 
 
 def find(root: Path, tree: folders.Tree) -> list[Path]:
-    found = folders.folders_with(tree, ".json", rb'"(shapes|imagePath|imageData)"')
+    found = folders.folders_with(tree, SUFFIX, SIGN)
     return [folders.selected(each, NAME) for each in folders.split_roots(root, found)]
 
 
@@ -35,11 +36,13 @@ def image_folder(labels: Path) -> Path:
 
 def read(labels: Path, images: Path | None, problems: Problems) -> Records:
     folder = folders.on_disk(labels)[0]
-    index = folders.ImagesByStem(folders.files_below(images or folder, IMAGE_SUFFIXES))
+    files = list(folders.files_below(folder, [SUFFIX]))
+    pictures = folders.files_below(images or folder, IMAGE_SUFFIXES, whole=True)
+    index, embedded = folders.ImagesByStem(pictures, files), set()
     records: list[Record] = []
     annotations: list[Record] = []
     left_out: Counter[str] = Counter()
-    for name in folders.files_below(folder, [".json"]):
+    for name in files:
         try:
             contents = read_json(folder / name)
         except InputError as error:
@@ -48,15 +51,15 @@ def read(labels: Path, images: Path | None, problems: Problems) -> Records:
         if not (isinstance(contents, dict) and is_records(contents.get("shapes"))):
             problems.warn("JSON files that are not labelme's", name, "They are left out.")
             continue
-        image = dict(
-            id=len(records) + 1, file_name=index.labelled_by(name, contents.get("imagePath"))
-        )
-        records.append(
-            image | dict(width=contents.get("imageWidth"), height=contents.get("imageHeight"))
-        )
+        image: Record = dict(id=len(records) + 1, label_file=folder / name)
+        image["file_name"] = index.labelled_by(name, contents.get("imagePath"))
+        image["width"], image["height"] = contents.get("imageWidth"), contents.get("imageHeight")
+        records.append(image)
+        if contents.get("imageData") and not (index.like(name) or index.has(image["file_name"])):
+            embedded.add(image["id"])
         for place, shapes in _groups(contents["shapes"], name, left_out).items():
             try:
-                annotations.append(_object(shapes, records[-1]) | dict(id=place))
+                annotations.append(_object(shapes, image) | dict(id=place))
             except (
                 ValueError,
                 TypeError,
@@ -65,10 +68,12 @@ def read(labels: Path, images: Path | None, problems: Problems) -> Records:
                 Image.DecompressionBombError,
             ) as error:
                 problems.error("malformed shapes", f"{place} ({error})", "Draw them again.")
-    index.note_unlabelled(records, problems)
+    if embedded:
+        problems.note(f"{len(embedded)} images have no file, and are read from their `imageData`.")
     for kind, count in left_out.items():
         problems.note(f"{count} shapes are left out: {kind}.")
-    return folders.with_named_classes(records, annotations)
+    opened = (folder / name for name in files)
+    return folders.with_named_classes(records, annotations, opened)._replace(embedded=embedded)
 
 
 def _groups(shapes: list[Record], file: str, left_out: Counter[str]) -> dict[str, list[Record]]:

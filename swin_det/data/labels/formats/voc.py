@@ -11,14 +11,13 @@ from swin_det.data.media.files import IMAGE_SUFFIXES
 from swin_det.data.values import Record, Records, as_name, as_number
 
 NAME, TITLE = "voc", "Pascal VOC"
+SUFFIX, SIGN = ".xml", rb"<annotation[\s>]"
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
 def find(root: Path, tree: folders.Tree) -> list[Path]:
-    with_xml = folders.folders_with(tree, ".xml", rb"<annotation[\s>]")
-    splits = folders.split_roots(root, with_xml)
-    sources = (s for each in splits for s in image_sets.lists_beside(each, "Main") or [each])
-    return [folders.selected(source, NAME) for source in dict.fromkeys(sources)]
+    with_xml = folders.folders_with(tree, SUFFIX, SIGN)
+    return [folders.selected(each, NAME) for each in image_sets.splits_in(root, with_xml, "Main")]
 
 
 def image_folder(labels: Path) -> Path:
@@ -35,18 +34,19 @@ def _xml_folder(source: Path) -> Path:
 def read(labels: Path, images: Path | None, problems: Problems) -> Records:
     source = folders.on_disk(labels)[0]
     folder = _xml_folder(source)
-    files = list(folders.files_below(folder, [".xml"], whole=source.is_file()))
+    files = list(folders.files_below(folder, [SUFFIX], whole=source.is_file()))
+    pictures = folders.files_below(images or folder, IMAGE_SUFFIXES, whole=True)
+    index = folders.ImagesByStem(pictures, files)
     if source.is_file():
         files = image_sets.listed(source, files, problems)
-    index = folders.ImagesByStem(folders.files_below(images or folder, IMAGE_SUFFIXES, whole=True))
+    paths = {name: folder / name for name in files}
     records: list[Record] = []
     annotations: list[Record] = []
-    for name in files:
-        if (root := _parsed(folder, name, problems)) is None:
+    for name, path in paths.items():
+        if (root := _parsed(path, name, problems)) is None:
             continue
-        image = dict(
-            id=len(records) + 1, file_name=index.labelled_by(name, root.findtext("filename"))
-        )
+        image: Record = dict(id=len(records) + 1, label_file=path)
+        image["file_name"] = index.labelled_by(name, root.findtext("filename"))
         for side in ("width", "height"):
             text = (root.findtext(f"size/{side}") or "").strip()
             image[side] = text if (stated := as_number(text)) is None else round(stated)
@@ -54,19 +54,17 @@ def read(labels: Path, images: Path | None, problems: Problems) -> Records:
         for number, element in enumerate(root.findall("object"), start=1):
             if item := _object(element, f"{name}, object {number}", problems):
                 annotations.append(item | dict(image_id=image["id"]))
-    if source.is_dir() and images in (None, source):
-        index.note_unlabelled(records, problems)
     if difficult := sum(item["ignore"] for item in annotations):
         problems.note(
             f"{difficult} objects are marked difficult. They count as crowds, "
             "which are neither trained on nor scored."
         )
-    return folders.with_named_classes(records, annotations)
+    return folders.with_named_classes(records, annotations, [source, *paths.values()])
 
 
-def _parsed(folder: Path, name: str, problems: Problems) -> Element | None:
+def _parsed(path: Path, name: str, problems: Problems) -> Element | None:
     try:
-        root = ElementTree.fromstring((folder / name).read_bytes().lstrip())
+        root = ElementTree.fromstring(path.read_bytes().lstrip())
     except DefusedXmlException:
         problems.error(
             "XML files that define entities", name, "They are not expanded; remove them."
@@ -83,9 +81,10 @@ def _parsed(folder: Path, name: str, problems: Problems) -> Element | None:
 
 
 def _object(element: Element, place: str, problems: Problems) -> Record | None:
-    name, corners = element.findtext("name"), [element.findtext(f"bndbox/{c}") for c in _CORNERS]
+    name, box = element.findtext("name"), element.find("bndbox")
+    corners = [None if box is None else box.findtext(corner) for corner in _CORNERS]
     numbers = [number for number in map(as_number, corners) if number is not None]
-    outline = [as_number(point.text) for point in element.findall("polygon/*")]
+    outline = [as_number(point.text) for point in _children(element, "polygon")]
     if as_name(name) is None or len(numbers) < 4 or None in outline:
         remedy = "Each needs a <name>, and a <bndbox> with four numbers."
         problems.error("malformed objects", f"{place} ({name!r} at {corners})", remedy)
@@ -94,7 +93,7 @@ def _object(element: Element, place: str, problems: Problems) -> Record | None:
     # Whole numbers count pixels from 1, with both ends inside. A single point is a stray click.
     first = all(n.is_integer() for n in numbers) and (left, top) != (right, bottom)
     left, top = (side - (first and side > 0) for side in (left, top))
-    attributes = {a.findtext("name"): a.findtext("value") for a in element.findall("attributes/*")}
+    attributes = {a.findtext("name"): a.findtext("value") for a in _children(element, "attributes")}
     return dict(
         id=place,
         name=name,
@@ -103,3 +102,8 @@ def _object(element: Element, place: str, problems: Problems) -> Record | None:
         ignore=int((element.findtext("difficult") or "").strip().lower() in ("1", "1.0", "true")),
         attributes=attributes,
     )
+
+
+def _children(element: Element, tag: str) -> list[Element]:
+    """Return what the path `tag/*` would find, many times faster."""
+    return [child for parent in element.findall(tag) for child in parent]

@@ -1,45 +1,72 @@
-"""YOLO: a text file for each image, with a box or a polygon a line, in normalised coordinates."""
+"""YOLO: a text file for each image. The splits are folders, or lists of images."""
 
 import os
+import re
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
-from swin_det.data.labels.formats import folders
+from swin_det.data.labels.formats import folders, image_sets
 from swin_det.data.labels.formats import yolo_layout as layout
+from swin_det.data.labels.formats.yolo_lines import Line, objects_in
 from swin_det.data.labels.problems import Problems
 from swin_det.data.media.files import IMAGE_SUFFIXES
-from swin_det.data.values import Record, Records, as_number
+from swin_det.data.media.paths import NameIndex, role_of
+from swin_det.data.values import Id, Records
 from swin_det.errors import InputError
 
 NAME, TITLE = "yolo", "YOLO"
-_A_LINE = rb"^\W*\d+(\.0*)?([ \t]+[-+.\de]+){4}"
-_NOT_LABELS = ("classes.txt", "readme", "train.txt", "val.txt", "valid.txt", "test.txt")
-_LOWEST, _HIGHEST = -0.5, 1.5  # beyond these, the numbers are hardly normalised
+SUFFIX, SIGN = ".txt", rb"^\W*\d+(\.0*)?([ \t]+[-+.\de]+){4}"
+_LAST_IMAGES = re.compile("^(.*/|)images/", re.IGNORECASE)
+
+Pair = tuple[str, Path | None]  # an image's name, and its label file if it has one
 
 
 def find(root: Path, tree: folders.Tree) -> list[Path]:
-    yamls = (f / n for f in tree for n in tree[f] if n.lower().endswith(layout.YAML_SUFFIXES))
-    settings = [file for file in yamls if b"names" in file.read_bytes().replace(b"\0", b"")]
-    if splits := [split for file in settings for split in splits_of(file)]:
-        return splits
-    named = [
-        f for f in tree if f.name.lower() == "labels" and any(n.endswith(".txt") for n in tree[f])
-    ]
-    found = dict.fromkeys(folders.folders_with(tree, ".txt", _A_LINE) + named)
-    return [folders.selected(each, NAME) for each in folders.split_roots(root, found)]
+    for files in layout.settings_files(tree):
+        if splits := [split for file in files for split in splits_of(file)]:
+            return splits
+    named = [folder for folder in tree if _is_named_for_labels(folder, tree[folder])]
+    found = dict.fromkeys(folders.folders_with(tree, SUFFIX, SIGN) + named)
+    sources = folders.split_roots(root, found)
+    if len(sources) == 1:
+        sources = _lists_of_splits(tree) or sources
+    return [folders.selected(source, NAME) for source in sources]
+
+
+def _is_named_for_labels(folder: Path, files: list[str]) -> bool:
+    """All its files may be empty."""
+    owner = folder.parent if folders.role_of_folder(folder.name) else folder
+    return owner.name.lower() == "labels" and any(name.endswith(SUFFIX) for name in files)
+
+
+def _lists_of_splits(tree: folders.Tree) -> list[Path]:
+    """Return Darknet's `train.txt` and `valid.txt`, which may come with no `obj.data`."""
+    for folder in sorted(tree, key=lambda folder: len(folder.parts)):
+        if any(name.lower().startswith("train") and name.endswith(SUFFIX) for name in tree[folder]):
+            lists = [file for file in image_sets.lists_in(folder) if _is_a_list(file)]
+            if len(lists) > 1:
+                return lists
+    return []
+
+
+def _is_a_list(file: Path) -> bool:
+    return folders.starts_with(file, rb"\w") and not folders.starts_with(file, SIGN)
 
 
 def splits_of(settings: Path) -> list[Path]:
-    """Those whose images are there, each once."""
+    """Return the splits of a settings file whose images are there, each once."""
     by_places = {tuple(_places(settings, split)): split for split in reversed(layout.SPLITS)}
     present = {split for places, split in by_places.items() if places}
     return [folders.selected(settings, split) for split in layout.SPLITS if split in present]
 
 
-def _places(file: Path, split: str) -> list[Path]:
+def _places(file: Path, split: str | None) -> list[Path]:
+    """Return a split's image folders and lists."""
+    if split == NAME:
+        return [file]
     settings = layout.read_settings(file)
-    stated = layout.stated_paths(settings, split)
+    stated = layout.stated_paths(settings, str(split))
     places = [layout.locate(entry, file.parent, settings.get("path")) for entry in stated]
     if any(places) and not all(places):
         raise InputError(f"{file} names {stated[places.index(None)]!r}, which is not there.")
@@ -50,50 +77,61 @@ def image_folder(labels: Path) -> Path:
     source, split = folders.on_disk(labels)
     if source.is_dir():
         return folders.image_folder_for(source)
-    places = [each.parent if each.is_file() else each for each in _places(source, str(split))]
+    places = [_root_of(each, source) if each.is_file() else each for each in _places(source, split)]
     return Path(os.path.commonpath(places or [source.parent]))
 
 
+def _root_of(image_list: Path, settings: Path) -> Path:
+    """Return the folder in which to look for a list's images."""
+    root = image_sets.root_of(image_list)
+    is_bare = not any(folders.files_below(root, IMAGE_SUFFIXES, whole=True))
+    return settings.parent if is_bare and settings.parent in root.parents else root
+
+
 def read(labels: Path, images: Path | None, problems: Problems) -> Records:
-    names, records = layout.class_names(folders.on_disk(labels)[0]), []
-    annotations: list[Record] = []
-    for number, (image, file) in enumerate(
-        _pairs(labels, images or image_folder(labels), problems), 1
-    ):
+    source, split = folders.on_disk(labels)
+    names, root = layout.class_names(source, problems), images or image_folder(labels)
+    places = [] if source.is_dir() else _places(source, split)
+    if source.is_dir():
+        pairs = list(_in_folders(root, source, ""))
+    elif places:
+        pairs = [pair for place in places for pair in _in_place(place, root, source)]
+    else:
+        raise InputError(f"{source} has no {split} images at the path that it gives.")
+    if split in layout.SPLITS:
+        _tell_of_absent_splits(source, str(split), problems)
+
+    records, lines = [], []
+    label_files: dict[Id, str] = {}
+    for number, (image, file) in enumerate(dict.fromkeys(pairs), start=1):
         records.append(dict(id=number, file_name=image))
+        if file is None:
+            continue
+        label_files[number], name = str(file), file.name
         try:
-            lines = folders.read_lines(file) if file else []
+            lines += [Line.of(number, f"{name}:{n}", text) for n, text in folders.read_lines(file)]
         except InputError as error:
             problems.error("label files that cannot be read", str(error).rstrip("."), "")
-            continue
-        for line_number, line in lines:
-            if item := _object(line, f"{file.name if file else ''}:{line_number}", names, problems):
-                annotations.append(item | dict(image_id=number))
-    categories = [dict(id=number, name=name) for number, name in names.items()]
-    return Records(records, categories, annotations, is_normalised=True)
+    return Records(
+        records,
+        [dict(id=number, name=name) for number, name in names.items()],
+        list(objects_in(lines, names, problems)),
+        is_normalised=True,
+        label_files=label_files,
+        opened_files=[*label_files.values(), *map(str, places)],
+    )
 
 
-def _pairs(labels: Path, root: Path, problems: Problems) -> Iterator[tuple[str, Path | None]]:
-    """Each image's name below `root`, and its label file if it has one."""
-    source, split = folders.on_disk(labels)
-    if source.is_dir():
-        yield from _in_folders(root, source, "")
-        return
-    places = _places(source, str(split))
-    if not places:
-        raise InputError(f"{source} has no {split} images at the path that it gives.")
-    _note_absent_splits(source, str(split), problems)
-    for place in places:
-        if place.is_file():
-            yield from _in_list(place, root)
-        elif place.is_relative_to(root):
-            prefix = "".join(f"{part}/" for part in place.relative_to(root).parts)
-            yield from _in_folders(place, layout.label_folder_for(place), prefix)
-        else:  # --images names another folder
-            yield from _in_folders(root, layout.label_folder_for(place), "")
+def _in_place(place: Path, root: Path, settings: Path) -> Iterator[Pair]:
+    if place.is_file():
+        return _ListedImages(place, root, _root_of(place, settings)).pairs()
+    if not place.is_relative_to(root):  # --images names another folder
+        return _in_folders(root, layout.label_folder_for(place), "")
+    prefix = "".join(f"{part}/" for part in place.relative_to(root).parts)
+    return _in_folders(place, layout.label_folder_for(place), prefix)
 
 
-def _note_absent_splits(file: Path, split: str, problems: Problems) -> None:
+def _tell_of_absent_splits(file: Path, split: str, problems: Problems) -> None:
     present, settings = splits_of(file), layout.read_settings(file)
     if folders.selected(file, split) != present[0]:  # once is enough
         return
@@ -104,52 +142,86 @@ def _note_absent_splits(file: Path, split: str, problems: Problems) -> None:
             problems.note(f"The {other} split, {', '.join(stated)}, {cause}, and is left out.")
 
 
-def _in_folders(images: Path, labels: Path, prefix: str) -> Iterator[tuple[str, Path | None]]:
-    files = folders.files_below(labels, [".txt"])
-    by_stem = {folders.stem_of(name): name for name in files}
-    unused = dict(by_stem)
+class _LabelFiles:
+    """A folder's text files, by the names of their images."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self.names = folder, list(folders.files_below(folder, [SUFFIX]))
+        self._by_stem = {folders.stem_of(name): name for name in self.names}
+        self._exact = set(self.names)
+        self.taken: set[str] = set()
+
+    def take(self, image: str) -> Path | None:
+        """Return the file at the image's place, else at that place with `labels` for `images`."""
+        name = self._named_as(image) or self._named_as(_LAST_IMAGES.sub(r"\1labels/", image))
+        if name is None:
+            return None
+        self.taken.add(name)
+        return self._folder / name
+
+    def _named_as(self, image: str) -> str | None:
+        name = folders.without_suffix(image) + SUFFIX
+        return name if name in self._exact else self._by_stem.get(folders.stem_of(image))
+
+
+def _in_folders(images: Path, labels: Path, prefix: str) -> Iterator[Pair]:
+    files = _LabelFiles(labels)
     for image in folders.files_below(images, IMAGE_SUFFIXES):
-        unused.pop(stem := folders.stem_of(image), None)
-        yield prefix + image, labels / by_stem[stem] if stem in by_stem else None
-    for name in unused.values():  # their images will be reported as missing
-        if not Path(name).name.lower().startswith(_NOT_LABELS):
-            yield f"{prefix}{name[:-4]}.jpg", labels / name
+        yield prefix + image, files.take(image)
+    for name in files.names:  # their images will be reported as missing
+        if name not in files.taken and _holds_labels(labels / name):
+            yield f"{prefix}{folders.without_suffix(name)}.jpg", labels / name
 
 
-def _in_list(image_list: Path, root: Path) -> Iterator[tuple[str, Path | None]]:
-    @cache
-    def pair_of(stated: str) -> tuple[Path, Path]:
-        images = layout.locate(stated, image_list.parent) or root / stated
-        return images, layout.label_folder_for(images)
-
-    for line in dict.fromkeys(line for _, line in folders.read_lines(image_list)):
-        stated, _, name = line.replace("\\", "/").rpartition("/")
-        images, labels = pair_of(stated)
-        file = labels / f"{Path(name).stem}.txt"
-        yield Path(os.path.relpath(images / name, root)).as_posix(), file if file.exists() else None
+def _holds_labels(file: Path) -> bool:
+    """An empty file stands for an image with no objects, unless it is named as a list is."""
+    if folders.starts_with(file, rb"\w"):
+        return folders.starts_with(file, SIGN)
+    return file.stem.lower() not in ("classes", "train", "val", "valid", "test")
 
 
-def _object(line: str, place: str, names: dict[int, str], problems: Problems) -> Record | None:
-    words = line.split()
-    label, *values = [n for n in map(as_number, words) if n is not None] or [-1.0]
-    count, shown = len(values), f"{place} ({line[:40]!r})"
-    flags = values[6::3] if count % 3 == 1 else []  # of each keypoint, whether it is visible
-    if flags and set(flags) <= {0, 1, 2} and (count % 2 or 2 in flags):
-        remedy = "swin-det does not train keypoints. Export the labels as boxes or polygons."
-        problems.error("lines of YOLO pose labels", place, remedy)
-    elif count + 1 < len(words) or count < 4 or (count > 5 and count % 2):
-        remedy = "Write `class x y width height`, or `class x y x y ...` for a polygon."
-        problems.error("malformed lines", shown, remedy)
-    elif label not in names:
-        remedy = f"There are {len(names)} names, counted from 0. Add the name, or mend the line."
-        problems.error("lines of a class with no name", shown, remedy)
-    elif min(values) < _LOWEST or max(values) > _HIGHEST:
-        remedy = "Divide them by the image's width and height."
-        problems.error("lines whose coordinates are not normalised", shown, remedy)
-    elif count > 5:
-        return dict(id=place, category_id=int(label), segmentation=[values])
-    else:
-        x, y, width, height, *score = values
-        box = [x - width / 2, y - height / 2, width, height]
-        return dict(id=place, category_id=int(label), bbox=box, score=score[0] if score else 1.0)
-    return None
+class _ListedImages:
+    """Finds the images of a list, whose lines may be bare names or another machine's paths."""
+
+    def __init__(self, image_list: Path, root: Path, own_root: Path) -> None:
+        self._list, self._root, self._own_root = image_list, root, own_root
+        self._folder_of = cache(lambda stated: layout.locate(stated, image_list.parent))
+        self._labels_of = cache(lambda folder: _LabelFiles(layout.label_folder_for(folder)))
+
+    def pairs(self) -> Iterator[Pair]:
+        for line in dict.fromkeys(line for _, line in folders.read_lines(self._list)):
+            line = line.replace("\\", "/")
+            stated, _, name = line.rpartition("/")
+            folder = self._folder_of(stated)
+            image = folder / name if folder else None
+            if not (image and os.path.isfile(image)):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
+                image = self._moved(line) or image
+            if image is None:  # it will be reported as missing
+                yield line, None
+                continue
+            file = self._labels_of(image.parent).take(image.name)
+            yield os.path.relpath(image, self._root).replace(os.sep, "/"), file
+
+    def _moved(self, line: str) -> Path | None:
+        paths, index = self._images
+        has_suffix = line.lower().endswith(IMAGE_SUFFIXES)
+        found = [
+            path for stem in index.closest(image_sets.stem_of_line(line)) for path in paths[stem]
+        ]
+        if has_suffix:
+            found = [path for path in found if line.lower().endswith(path.suffix.lower())]
+        if len(found) > 1:
+            role = role_of(self._list.stem)
+            found = [path for path in found if role_of("/".join(path.parts[-3:-1])) == role]
+        return found[0] if len(found) == 1 else None
+
+    @cached_property
+    def _images(self) -> tuple[dict[str, list[Path]], NameIndex]:
+        """The images by their stems: those in the image folder, else those near the list."""
+        paths: dict[str, list[Path]] = {}
+        for root in (self._root, self._own_root):
+            for name in folders.files_below(root, IMAGE_SUFFIXES, whole=True):
+                paths.setdefault(folders.stem_of(name), []).append(root / name)
+            if paths:
+                break
+        return paths, NameIndex(paths)

@@ -1,0 +1,106 @@
+"""The lines of YOLO's label files: a class, then a box or a polygon in normalised coordinates.
+
+Predictions add a score, and tracking an id after that. A line alone cannot tell those from a
+polygon that was cut short, so the whole split decides.
+"""
+
+from collections.abc import Iterator
+from math import isfinite
+from typing import NamedTuple
+
+from swin_det.data.labels.problems import Problems
+from swin_det.data.values import Record
+
+_BOX = 4  # numbers
+_LOWEST, _HIGHEST = -0.5, 1.5  # beyond these, the numbers are hardly normalised
+
+
+class Line(NamedTuple):
+    image_id: int
+    place: str
+    text: str
+    label: float
+    values: list[float]  # none if it is not all numbers
+
+    @classmethod
+    def of(cls, image_id: int, place: str, text: str) -> "Line":
+        try:
+            label, *values = map(float, text.split())
+        except ValueError:
+            label, values = 0, []
+        return cls(image_id, place, text, label, values if isfinite(sum(values)) else [])
+
+    def __str__(self) -> str:
+        return f"{self.place} ({self.text[:40]!r})"
+
+
+def objects_in(lines: list[Line], names: dict[int, str], problems: Problems) -> Iterator[Record]:
+    lines = _without_poses(lines, problems)
+    tails = [line.values[-1] for line in lines if len(line.values) > _BOX]
+    has_ids = _has_track_ids(lines, tails)
+    rows = [_without_id(line.values) if has_ids else line.values for line in lines]
+    has_scores, longer = all(len(row) % 2 for row in rows), 0
+    for line, values in zip(lines, rows, strict=True):
+        score = 1.0
+        if len(values) == _BOX + 1 or (has_scores and values and 0 <= values[-1] <= 1):
+            *values, score = values
+        if len(values) < _BOX or len(values) % 2:
+            remedy = "Write `class x y width height`, or `class x y x y ...` for a polygon."
+            problems.error("malformed lines", str(line), remedy)
+        elif line.label not in names:
+            remedy = (
+                f"There are {len(names)} names, counted from 0. Add the name, or mend the line."
+            )
+            problems.error("lines of a class with no name", str(line), remedy)
+        elif min(values) < _LOWEST or max(values) > _HIGHEST:
+            remedy = "Divide them by the image's width and height."
+            problems.error("lines whose coordinates are not normalised", str(line), remedy)
+        else:
+            longer += len(values) < len(line.values)
+            yield _record(line, values, score)
+    if longer:
+        problems.note(
+            f"{longer} lines have a score or a track id after the coordinates, such as a sixth "
+            "column after a box. It is left out of the labels."
+        )
+
+
+def _record(line: Line, values: list[float], score: float) -> Record:
+    record: Record = dict(id=line.place, image_id=line.image_id, category_id=int(line.label))
+    record["score"] = score
+    if len(values) > _BOX:
+        record["segmentation"] = [values]
+    else:
+        x, y, width, height = values
+        record["bbox"] = [x - width / 2, y - height / 2, width, height]
+    return record
+
+
+def _without_poses(lines: list[Line], problems: Problems) -> list[Line]:
+    """A box with one keypoint is as long as a triangle with an id, so other lines must agree."""
+    longer = [line for line in lines if len(line.values) > _BOX]
+    poses = [line for line in longer if _is_like_a_pose(line.values)]
+    if len(poses) < len(longer):
+        poses = [line for line in poses if len(line.values) > _BOX + 3]
+    for line in poses:
+        remedy = "swin-det does not train keypoints. Export the labels as boxes or polygons."
+        problems.error("lines of YOLO pose labels", line.place, remedy)
+    refused = set(map(id, poses))
+    return [line for line in lines if id(line) not in refused]
+
+
+def _is_like_a_pose(values: list[float]) -> bool:
+    flags = set(values[6::3])  # of each keypoint, whether it is visible
+    is_no_polygon = len(values) % 2 == 1 or 2 in flags
+    return len(values) % 3 == 1 and flags <= {0, 1, 2} and is_no_polygon
+
+
+def _has_track_ids(lines: list[Line], tails: list[float]) -> bool:
+    if any(tail > _HIGHEST and tail.is_integer() for tail in tails):
+        return True
+    # With one object to track, every line is a box, a score and the id 1.
+    return len(lines) > 2 and all(line.values[_BOX + 1 :] == [1] for line in lines)
+
+
+def _without_id(values: list[float]) -> list[float]:
+    return values[:-1] if len(values) > _BOX and values[-1].is_integer() else values
