@@ -67,11 +67,13 @@ def test_polygons_draw_their_mask(mask):
     assert iou(drawn([joined(polygons)], mask.shape), mask) >= 0.98
 
 
-def test_a_sieve_keeps_its_holes():
+def test_many_holes_and_many_parts():
     y, x = np.mgrid[:200, :200]
     sieve = (y % 6 < 3) | (x % 6 < 3) | (y > 196) | (x > 196)
     (polygon,) = polygons_of(CroppedMask.of(sieve))
     assert iou(drawn([polygon], sieve.shape), sieve) >= 0.98
+    specks = polygons_of(CroppedMask.of(~sieve))
+    assert len(specks) == 33 * 33 and iou(drawn(specks, sieve.shape), ~sieve) >= 0.98
 
 
 @pytest.mark.parametrize("has_masks", [True, False])

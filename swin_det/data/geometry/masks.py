@@ -12,6 +12,7 @@ from swin_det.data.values import Record, as_numbers, as_whole
 
 Mask = list[list[float]] | Record
 
+_MERGED_AT_ONCE = 32  # polygons
 AREA_RANGES = {"small": "under 32x32 px", "medium": "32x32 to 96x96 px", "large": "over 96x96 px"}
 _MIN_COORDINATES, _MAX_OUTLINE = 6, 10**7
 _RLE_TEXT = re.compile(r"[0-o]*[0-O]")  # the last character must end a number
@@ -103,7 +104,11 @@ def _run_totals(texts: Sequence[str]) -> list[int]:
 def to_rle(mask: Mask, height: int, width: int) -> Record:
     """In pycocotools' compressed form."""
     if isinstance(mask, list):
-        return rle.merge(rle.frPyObjects(mask, height, width))
+        parts = rle.frPyObjects(mask, height, width)
+        while len(parts) > _MERGED_AT_ONCE:  # merging takes time for the square of their number
+            starts = range(0, len(parts), _MERGED_AT_ONCE)
+            parts = [rle.merge(parts[start : start + _MERGED_AT_ONCE]) for start in starts]
+        return rle.merge(parts)
     return rle.frPyObjects(mask, *mask["size"]) if isinstance(mask["counts"], list) else mask
 
 

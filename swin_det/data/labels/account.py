@@ -104,8 +104,9 @@ def _is_list(file: File) -> bool:
 
 
 def _files(paths: Iterable[str], real: Callable[[str], str]) -> Iterator[File]:
-    for folder, name in map(os.path.split, paths):
-        yield File(real(folder), name)
+    for path in paths:
+        folder, separator, name = path.rpartition(os.sep)
+        yield File(real(folder + separator), name)
 
 
 def _folders_of(labels: Annotations) -> Iterator[Path]:
@@ -116,7 +117,7 @@ def _folders_of(labels: Annotations) -> Iterator[Path]:
     if format_of(labels.path) is yolo:  # its labels may be anywhere beside `images`
         near = (images, images.parent)
         yield from (each.parent for each in near if each.name.lower() in IMAGE_FOLDERS)
-    yield from map(Path, {os.path.split(image.label_file)[0] for image in labels.images} - {""})
+    yield from map(Path, {image.label_file.rpartition(os.sep)[0] for image in labels.images} - {""})
 
 
 def _listing(folders: Iterable[Path], real: Callable[[str], str]) -> Iterator[File]:
@@ -218,10 +219,11 @@ def _report_images(
 
 def _report_copies(images: list[ImageRecord], problems: Problems) -> None:
     """Only images of one name are compared, as when a folder is copied, so few files are read."""
-    counts = Counter(os.path.split(image.path)[1] for image in images if image.path)
+    names = [image.path.rpartition(os.sep)[2] for image in images]
+    counts = Counter(filter(None, names))
     first: dict[tuple[str, str], ImageRecord] = {}
-    for image in images:
-        if counts[name := os.path.split(image.path)[1]] > 1:
+    for name, image in zip(names, images, strict=True):
+        if counts[name] > 1:
             original = first.setdefault((name, digest_of(image)), image)
             if original.path != image.path:
                 item = f"{image.file_name!r} and {original.file_name!r}"

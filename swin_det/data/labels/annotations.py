@@ -106,7 +106,7 @@ def inspect_annotations(
     if kind is not coco:  # the others need their images to know which there are, and how large
         image_folder = image_folder or kind.image_folder(path)
     try:
-        with _without_collection():
+        with without_collection():
             records = kind.read(path, image_folder, problems)
             return check_records(records, path, image_folder, leniency, problems)
     except MemoryError as error:
@@ -114,7 +114,7 @@ def inspect_annotations(
 
 
 @contextmanager
-def _without_collection() -> Iterator[None]:
+def without_collection() -> Iterator[None]:
     """Python's cycle collector would walk COCO's millions of lists again and again."""
     was_enabled = gc.isenabled()
     gc.disable()

@@ -1,10 +1,10 @@
 """What makes validation scores mislead: images that were trained on, and absent classes."""
 
+import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache
 from hashlib import sha256
-from pathlib import Path
 
 from swin_det.data.labels.annotations import Annotations
 from swin_det.data.labels.holdout import source_name
@@ -39,7 +39,8 @@ def labelled_classes(labels: Annotations) -> list[str]:
 
 
 def digest_of(image: ImageRecord) -> str:
-    return sha256(Path(image.path).read_bytes()).hexdigest()
+    with open(image.path, "rb", buffering=0) as file:  # noqa: PTH123 (many times faster)
+        return sha256(file.read()).hexdigest()
 
 
 def _twins(
@@ -48,7 +49,7 @@ def _twins(
     """Files of the same bytes, and Roboflow's augmented copies of one image."""
 
     def shape(image: ImageRecord) -> tuple[int, int, int]:
-        return image.width, image.height, Path(image.path).stat().st_size
+        return image.width, image.height, os.path.getsize(image.path)  # noqa: PTH202 (many times faster)
 
     @cache
     def by_digest(key: tuple[int, int, int]) -> dict[str, ImageRecord]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from swin_det.constants import COCO_MAX_DETECTIONS
 from swin_det.data.geometry.masks import AREA_RANGES
-from swin_det.data.labels.annotations import Annotations, inspect_annotations
+from swin_det.data.labels.annotations import Annotations, inspect_annotations, without_collection
 from swin_det.data.labels.formats import role_of_file
 from swin_det.data.labels.holdout import divide
 from swin_det.data.labels.image_records import Leniency
@@ -38,6 +38,7 @@ class FileSummary:
     account: str = ""  # of the whole folder; the first file has it
 
 
+@without_collection()
 def check(source: DataSource) -> list[tuple[Annotations, FileSummary]]:
     """Check each label file of the source. Errors are listed, not raised."""
     locations = [source.location(file) for file in source.annotation_files()]

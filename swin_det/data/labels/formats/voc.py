@@ -1,7 +1,7 @@
 """Pascal VOC: an XML file for each image, with `ImageSets` or as labelImg leaves them."""
 
 from pathlib import Path
-from xml.etree.ElementTree import Element, ParseError
+from xml.etree.ElementTree import Element, ParseError, fromstring
 
 from defusedxml import DefusedXmlException, ElementTree
 
@@ -64,7 +64,10 @@ def read(labels: Path, images: Path | None, problems: Problems) -> Records:
 
 def _parsed(path: Path, name: str, problems: Problems) -> Element | None:
     try:
-        root = ElementTree.fromstring(path.read_bytes().lstrip())
+        text = path.read_bytes().lstrip()
+        # Only a DOCTYPE can define entities, and the parser that refuses them is far slower.
+        has_doctype = b"<!DOCTYPE" in text.replace(b"\0", b"")
+        root = ElementTree.fromstring(text) if has_doctype else fromstring(text)
     except DefusedXmlException:
         problems.error(
             "XML files that define entities", name, "They are not expanded; remove them."
