@@ -22,7 +22,7 @@ class ResultsFile:
     def __init__(self, file: BinaryIO, path: Path, category_ids: Sequence[Id]) -> None:
         self._file, self._path, self._category_ids = file, path, category_ids
         self.images = self.objects = 0  # images count frames too
-        self._length = 0  # before `_END`
+        self._written = 0  # before `_END`
         self._append(b"[")
 
     def add(self, found: Detections, image: dict[str, Any]) -> None:
@@ -49,10 +49,10 @@ class ResultsFile:
                 self._write_end(_END)  # over the bytes that it had, so it needs no more space
                 self._file.truncate()
                 raise
-        self._length += len(text)
+        self._written += len(text)
 
     def _write_end(self, text: bytes) -> None:
-        self._file.seek(self._length)
+        self._file.seek(self._written)
         while text:
             text = text[self._file.write(text) :]
 

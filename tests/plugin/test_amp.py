@@ -64,6 +64,7 @@ def test_dinos_matcher_gets_the_encoders_logits_in_32_bits(monkeypatch):
     cfg.model.neck.in_channels = [16, 32, 64]
     cfg.model.encoder.num_layers = cfg.model.decoder.num_layers = 1
     model = build_detector(cfg.model)
+    model.init_weights()  # mmdet leaves `level_embed` as whatever its memory held
     assign = model.bbox_head.assigner.assign
 
     def watch(pred_instances, **others):

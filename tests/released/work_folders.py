@@ -14,6 +14,7 @@ import sys
 from pathlib import Path
 from unittest.mock import patch
 
+import cv2
 import numpy as np
 import torch
 from mmengine.hooks import DistSamplerSeedHook
@@ -70,8 +71,12 @@ def exported(name):
 def resumed(name):
     """The losses of the steps that were left, and the last validation."""
     losses = []
-    with _after_each_step(lambda runner, outputs: losses.append(outputs["loss"].item())):
-        assert main([*train_command(name), "--resume"]) == 0
+    cv2.setUseOptimized(False)  # with AVX-512, its colour jitter rounds another way
+    try:
+        with _after_each_step(lambda runner, outputs: losses.append(outputs["loss"].item())):
+            assert main([*train_command(name), "--resume"]) == 0
+    finally:
+        cv2.setUseOptimized(True)
     weights = torch.load(f"{name}/last.pth")["state_dict"]
     return dict(
         losses=losses,
