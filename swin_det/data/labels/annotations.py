@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import count, cycle
 from pathlib import Path
 
 from swin_det.data.geometry import tiles
@@ -165,8 +165,9 @@ def _in_pixels(annotations: list[Record], images: dict[Id, ImageRecord]) -> Iter
         if not image.width:  # it cannot be read, which is reported
             continue
         for numbers in item.get("segmentation") or [item["bbox"]]:
-            numbers[::2] = [round(x * image.width, 4) for x in numbers[::2]]
-            numbers[1::2] = [round(y * image.height, 4) for y in numbers[1::2]]
+            pairs = zip(numbers, cycle((image.width, image.height)))
+            # To four decimals; `round` with digits takes several times as long.
+            numbers[:] = [round(fraction * side * 1e4) / 1e4 for fraction, side in pairs]
         yield item
 
 

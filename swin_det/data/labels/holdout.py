@@ -47,8 +47,8 @@ def _held_out(annotations: Annotations, covers_classes: bool) -> set[Id]:
     ids: dict[str, list[Id]] = defaultdict(list)
     classes: dict[str, set[Id]] = defaultdict(set)
     for image in annotations.images:
-        ids[source_name(image)].append(image.id)
-        classes[source_name(image)].update(item.category_id for item in labels[image.id])
+        ids[name := source_name(image)].append(image.id)
+        classes[name].update(item.category_id for item in labels[image.id])
     order = sorted(ids, key=_digest)
     labelled, empty = [s for s in order if classes[s]], [s for s in order if not classes[s]]
     left = Counter(category for source in labelled for category in classes[source])

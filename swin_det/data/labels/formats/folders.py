@@ -184,10 +184,11 @@ class ImagesByStem:
         return str(own.with_suffix(PurePosixPath(stated).suffix or ".jpg"))
 
 
-def read_lines(file: Path) -> list[tuple[int, str]]:
+def read_lines(file: str | Path) -> list[tuple[int, str]]:
     """Return the lines that are not blank, stripped, with their numbers."""
     try:
-        lines = file.read_text("utf-8-sig").split("\n")
+        with open(file, encoding="utf-8-sig") as contents:  # noqa: PTH123 (many times faster)
+            lines = contents.read().split("\n")
     except OSError as error:
         raise InputError(f"Cannot read {file}: {error.strerror}.") from error
     except UnicodeDecodeError as error:

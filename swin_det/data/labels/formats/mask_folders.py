@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,12 +36,15 @@ class MaskFile(NamedTuple):
 def find(root: Path, tree: folders.Tree, voc_folder: str) -> list[Path]:
     """Return a folder or a list for each split. `voc_folder` is the one of VOC's to read."""
     named = re.compile(rf"(instance_?)?{_WORDS}|{voc_folder}", re.IGNORECASE)
-    images = (name for names in tree.values() for name in names)
-    stems = {folders.stem_of(name) for name in images if name.lower().endswith(IMAGE_SUFFIXES)}
     other_labels: Counter[Path] = Counter()  # in a folder, and in those just below it
     for folder, names in tree.items():
         count = sum(name.lower().endswith(folders.LABEL_SUFFIXES) for name in names)
         other_labels.update({folder: count, folder.parent: count})
+
+    @cache
+    def stems() -> set[str]:
+        files = (name for names in tree.values() for name in names)
+        return {folders.stem_of(name) for name in files if name.lower().endswith(IMAGE_SUFFIXES)}
 
     def holds_masks(folder: Path) -> bool:
         names = [name for name in tree[folder] if name.lower().endswith(SUFFIXES)]
@@ -49,7 +53,7 @@ def find(root: Path, tree: folders.Tree, voc_folder: str) -> list[Path]:
             return True
         # With no wine.jpg, wine_label.png is a photo.
         ended = filter(ENDING.search, names)
-        return any(folders.stem_of(ENDING.sub("", name)) in stems for name in ended)
+        return any(folders.stem_of(ENDING.sub("", name)) in stems() for name in ended)
 
     return image_sets.splits_in(root, list(filter(holds_masks, tree)), "Segmentation")
 

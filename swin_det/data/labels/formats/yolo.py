@@ -19,7 +19,7 @@ NAME, TITLE = "yolo", "YOLO"
 SUFFIX, SIGN = ".txt", rb"^\W*\d+(\.0*)?([ \t]+[-+.\de]+){4}"
 _LAST_IMAGES = re.compile("^(.*/|)images/", re.IGNORECASE)
 
-Pair = tuple[str, Path | None]  # an image's name, and its label file if it has one
+Pair = tuple[str, str | None]  # an image's name, and its label file if it has one
 
 
 def find(root: Path, tree: folders.Tree) -> list[Path]:
@@ -107,7 +107,7 @@ def read(labels: Path, images: Path | None, problems: Problems) -> Records:
         records.append(dict(id=number, file_name=image))
         if file is None:
             continue
-        label_files[number], name = str(file), file.name
+        label_files[number], name = file, file.rpartition(os.sep)[2]
         try:
             lines += [Line.of(number, f"{name}:{n}", text) for n, text in folders.read_lines(file)]
         except InputError as error:
@@ -146,18 +146,19 @@ class _LabelFiles:
     """A folder's text files, by the names of their images."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self.names = folder, list(folders.files_below(folder, [SUFFIX]))
+        self._prefix = f"{folder}{os.sep}"  # text is many times faster than a Path
+        self.names = list(folders.files_below(folder, [SUFFIX]))
         self._by_stem = {folders.stem_of(name): name for name in self.names}
         self._exact = set(self.names)
         self.taken: set[str] = set()
 
-    def take(self, image: str) -> Path | None:
+    def take(self, image: str) -> str | None:
         """Return the file at the image's place, else at that place with `labels` for `images`."""
         name = self._named_as(image) or self._named_as(_LAST_IMAGES.sub(r"\1labels/", image))
         if name is None:
             return None
         self.taken.add(name)
-        return self._folder / name
+        return self._prefix + name.replace("/", os.sep)
 
     def _named_as(self, image: str) -> str | None:
         name = folders.without_suffix(image) + SUFFIX
@@ -170,7 +171,7 @@ def _in_folders(images: Path, labels: Path, prefix: str) -> Iterator[Pair]:
         yield prefix + image, files.take(image)
     for name in files.names:  # their images will be reported as missing
         if name not in files.taken and _holds_labels(labels / name):
-            yield f"{prefix}{folders.without_suffix(name)}.jpg", labels / name
+            yield f"{prefix}{folders.without_suffix(name)}.jpg", str(labels / name)
 
 
 def _holds_labels(file: Path) -> bool:
