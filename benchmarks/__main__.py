@@ -10,10 +10,11 @@ from itertools import product
 
 import torch
 
-from benchmarks import backbone, memory, peers
+from benchmarks import backbone, gpu_counts, memory, peers
 from benchmarks.backbone import Setup
 from swin_det.ops import backends
 
+_COUNTS = "gpu-counts"
 Case = Callable[[Setup], dict[str, str]]
 
 
@@ -37,6 +38,9 @@ def all_cases() -> dict[str, Case]:
         for name, config in CONFIGS.items():
             for mode, train in modes.items():
                 cases[f"{name}-{mode}"] = partial(whole_detector, config=config, train=train)
+            cases[f"{name}-train-amp"] = partial(
+                whole_detector, config=config, train=True, amp=True
+            )
             cases[f"{name}-train-peak"] = partial(training_peak, config=config)
         if find_spec("onnxruntime"):
             from benchmarks.exported import in_onnxruntime
@@ -51,9 +55,11 @@ def all_cases() -> dict[str, Case]:
 def main() -> None:
     cases = all_cases()
     parser = ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("cases", nargs="*", default=["*"], help=f"patterns of: {', '.join(cases)}")
+    parser.add_argument(
+        "cases", nargs="*", default=["*"], help=f"{_COUNTS}, or patterns of: {', '.join(cases)}"
+    )
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--batch", type=int, default=1)
+    parser.add_argument("--batch", type=int, help=f"default: 1, and 2 for {_COUNTS}")
     parser.add_argument("--size", type=int, nargs=2, default=(800, 1216), metavar=("H", "W"))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--attention", choices=backends.NAMES, default="auto")
@@ -62,6 +68,10 @@ def main() -> None:
     )
     options = vars(parser.parse_args())
     patterns = options.pop("cases")
+    if patterns == [_COUNTS]:
+        peer = "mmdet" if find_spec("mmdet") else "reference"
+        return gpu_counts.print_table(options["batch"] or 2, options["size"], peer)
+    options["batch"] = options["batch"] or 1
     chosen = [name for name in cases if any(fnmatch(name, pattern) for pattern in patterns)]
     if not chosen:
         parser.error(f"no case matches; there are {', '.join(cases)}")

@@ -1,10 +1,12 @@
-"""Whole detectors: ours as shipped, against mmdet's own backbone and heads with the same weights.
-Both take NMS from torchvision, and mmdet's takes RoIAlign from there too."""
+"""Whole detectors: ours as shipped, against mmdet's own backbone, heads and optimizer with the same
+weights. Both take NMS from torchvision; mmdet's takes RoIAlign from there too, and deformable
+attention from mmcv's torch version."""
 
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -15,45 +17,67 @@ from mmengine.structures import InstanceData
 from benchmarks import memory
 from benchmarks.backbone import Setup, as_row
 from benchmarks.timing import Run, in_turn
+from swin_det.config.apply import apply
 from swin_det.config.loading import load_config
 from swin_det.config.model import build_model
 from swin_det.plugin.detectors import plain_name
+from swin_det.run_spec import RunSpec
 
+from mmcv.ops import multi_scale_deform_attn
 from mmdet.structures import DetDataSample
 from mmdet.structures.mask import BitmapMasks
 
-CONFIGS = {"mask-rcnn": "mask_rcnn_swin_t", "cascade": "cascade_mask_rcnn_swin_t"}
+CONFIGS = {
+    "mask-rcnn": "mask_rcnn_swin_t",
+    "cascade": "cascade_mask_rcnn_swin_t",
+    "lite": "mask_rcnn_swin_t_lite",
+    "dino": "dino_swin_t",
+    "mask2former": "mask2former_swin_t",
+}
 _OBJECTS = 7  # about COCO's mean for an image
+_SHARED = {"drop_path_rate", "out_indices", "frozen_stages"}  # of the backbone's arguments
+_MMCVS_ATTENTION = "multi_scale_deformable_attn_pytorch"
 
 
-def whole_detector(setup: Setup, config: str, train: bool) -> dict[str, str]:
-    return as_row(in_turn(contenders(setup, config, train), setup.rounds))
+def whole_detector(setup: Setup, config: str, train: bool, amp: bool = False) -> dict[str, str]:
+    return as_row(in_turn(contenders(setup, config, train, amp), setup.rounds))
 
 
-def contenders(setup: Setup, config: str, train: bool) -> dict[str, Run]:
+def contenders(setup: Setup, config: str, train: bool, amp: bool = False) -> dict[str, Run]:
     cfg = load_config(config)
-    # Untrained heads find nothing over the usual threshold. This gives them 100 detections.
-    cfg.model.test_cfg.rcnn.score_thr = 0.0
+    if "rcnn" in cfg.model.test_cfg:  # untrained heads find nothing over the usual threshold
+        cfg.model.test_cfg.rcnn.score_thr = 0.0
+    cfg.model.data_preprocessor.pop("batch_augments", None)  # they would change the size
     cfg.optim_wrapper.optimizer.lr = 1e-7  # so that the two keep doing the same work
-    rate = dict(drop_path_rate=cfg.model.backbone.drop_path_rate)
-    stock = dict(type=plain_name(cfg.model.type), backbone=dict(type="SwinTransformer", **rate))
+    if amp:
+        cfg.optim_wrapper.type = "mmdet.MixedPrecisionOptimWrapper"
+    backbone = {key: cfg.model.backbone[key] for key in _SHARED & cfg.model.backbone.keys()}
+    stock = dict(type=plain_name(cfg.model.type), backbone=dict(backbone, type="SwinTransformer"))
     theirs = build_model({**cfg.model, **stock})
     theirs.init_weights()
-    cfg.model.backbone = dict(type="SwinBackbone", attention=setup.attention, **rate)
+    cfg.model.backbone = dict(backbone, type="SwinBackbone", attention=setup.attention)
     ours = build_model(cfg.model)
     ours.load_state_dict(theirs.state_dict())
+    attention = getattr(multi_scale_deform_attn, _MMCVS_ATTENTION)
 
-    def run(model: Any, optimizer: Any, number: int) -> None:
+    def run(model: Any, optimizer: Any, attend: Any, number: int) -> None:
         torch.manual_seed(number)
         batch = _batch(setup)
-        with torch.set_grad_enabled(train):
+        with (
+            torch.set_grad_enabled(train),
+            patch.object(multi_scale_deform_attn, _MMCVS_ATTENTION, attend),
+        ):
             model.train_step(batch, optimizer) if train else model.test_step(batch)
 
     runs: dict[str, Run] = {}
     for name, model in dict(ours=ours, mmdet=theirs).items():
         model = revert_sync_batchnorm(model).to(setup.device)
         model.train(train)
-        runs[name] = partial(run, model, build_optim_wrapper(model, cfg.optim_wrapper))
+        wrapper = apply(cfg, RunSpec(fuses_optimizer=setup.device == "cpu")).optim_wrapper
+        if name == "mmdet":
+            wrapper.optimizer.pop("fused", None)
+        attend = attention if name == "ours" else attention.__wrapped__
+        runs[name] = partial(run, model, build_optim_wrapper(model, wrapper), attend)
     return runs
 
 

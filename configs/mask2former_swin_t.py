@@ -3,7 +3,9 @@ _base_ = [
     "./_base_/swin_parts.py",
 ]
 
-model = dict(backbone=dict(_base_.swin_t, _delete_=True, drop_path_rate=0.3))
+model = dict(
+    type="AcceleratedMask2Former", backbone=dict(_base_.swin_t, _delete_=True, drop_path_rate=0.3)
+)
 default_hooks = dict(checkpoint=dict(_base_.own_checkpoints, _delete_=True))
 
 # mmdet counts this schedule in steps. In epochs, it suits a data set of any size.

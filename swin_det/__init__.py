@@ -34,6 +34,9 @@ if find_spec("mmdet") is not None:
     _MODULE_OF |= dict(evaluate="engine.evaluate", train="engine.train")
     when_imported("mmengine")(lambda _: import_module("swin_det.engine.mmengine_internals"))
     when_imported("mmcv")(lambda _: import_module("swin_det.compat.mmcv_ops").supply_if_missing())
+    when_imported("mmcv.ops.multi_scale_deform_attn")(
+        lambda ops: import_module("swin_det.compat.deformable_attention").replace_torch_version(ops)
+    )
     when_imported("mmdet")(lambda _: import_module("swin_det.plugin"))
     when_imported("mmseg")(lambda _: import_module("swin_det.plugin"))
     import_us_first()

@@ -98,6 +98,7 @@ class RunSpec:
     lacks_some_masks: bool = False
     drops_colour_jitter: bool = False
     falls_back_to_fp32: bool = False
+    fuses_optimizer: bool = False
     uses_our_backbone: bool = False  # in place of mmdet's Swin
     prunes_stages: bool | None = None  # the backbone's `prune_unused_stages`
 

@@ -105,6 +105,8 @@ def _meet_requirements(cfg: Config, spec: RunSpec) -> None:
         set_pruning(cfg.model, spec.prunes_stages)
     if spec.falls_back_to_fp32:
         runtime.use_fp32(cfg)
+    if spec.fuses_optimizer:
+        runtime.fuse_adamw(cfg)
 
 
 def _set_up_runner(cfg: Config, spec: RunSpec) -> None:

@@ -71,7 +71,7 @@ def resolve(
             "The config's AmpOptimWrapper needs a GPU, so this run is in fp32. --amp gives bf16."
         )
     notes.warn(*options_without_effect(draft))
-    return spec, notes
+    return replace(spec, fuses_optimizer=machine.device == "cpu"), notes
 
 
 def _with_data(cfg: Config, spec: RunSpec, data: RunData, notes: Notes) -> RunSpec:

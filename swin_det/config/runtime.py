@@ -41,6 +41,14 @@ def add_tensorboard(cfg: Config) -> None:
         cfg.merge_from_dict({"visualizer.vis_backends": backends})
 
 
+def fuse_adamw(cfg: Config) -> None:
+    """Have torch's AdamW make one pass over each weight, unless the config says how it runs."""
+    optimizer = cfg.optim_wrapper.get("optimizer")
+    is_adamw = isinstance(optimizer, dict) and optimizer.get("type") == "AdamW"
+    if is_adamw and not optimizer.keys() & {"fused", "foreach", "differentiable"}:
+        optimizer["fused"] = True
+
+
 def use_fp32(cfg: Config) -> None:
     cfg.optim_wrapper.type = "OptimWrapper"
     for key in ("loss_scale", "dtype", "use_fsdp"):

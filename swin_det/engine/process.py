@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import random
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -53,6 +54,14 @@ def choose_device(name: str | torch.device | None) -> torch.device:
     return torch.device(name)
 
 
+def _device_for(name: str | torch.device, launcher: str) -> torch.device:
+    """Trying "cuda" would open a context on GPU 0 in every process, before each has its own GPU."""
+    is_gpu = re.fullmatch(r"cuda(:\d+)?", str(name)) and torch.cuda.is_available()
+    if is_gpu and launcher != "none":
+        return torch.device(name)
+    return choose_device(name)
+
+
 def describe_device() -> str:
     if (kind := mmengine_device.get_device()) == "cuda":
         return f"Device: cuda ({torch.cuda.get_device_name()})."
@@ -72,7 +81,7 @@ def running_on(name: str | torch.device | None, launcher: str) -> Iterator[ExitS
     kind = mmengine_device.get_device()
     with ExitStack() as stack:
         if name is not None:
-            kind = (device := choose_device(name)).type
+            kind = (device := _device_for(name, launcher)).type
             if kind == "mps":
                 raise InputError("mmengine's data structures fail on mps. Use --device cpu.")
             if device.index is not None and launcher != "none":

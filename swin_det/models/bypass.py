@@ -1,12 +1,16 @@
 """When a fast path may read layers' weights in place of calling the layers."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor, nn
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _DEVICES = ("cpu", "cuda", "meta")  # meta stands in for a GPU where memory is counted
+_KNOWN_PACKAGES = ("torch", "mmengine", "mmcv", "mmdet", "swin_det")
+_STAYS_CHANNELS_LAST = ContextVar("stays_channels_last", default=False)
 
 
 def may_bypass(maps: Tensor, layers: Iterable[tuple[nn.Module, type[nn.Module]]]) -> bool:
@@ -35,3 +39,31 @@ def is_stock(layer: nn.Module, kind: type[nn.Module]) -> bool:
     if isinstance(layer, nn.GELU):
         return layer.approximate == "none"
     return not (isinstance(layer, nn.Dropout) and layer.training and layer.p)
+
+
+@contextmanager
+def staying_channels_last(is_safe: bool) -> Iterator[None]:
+    """Let a CPU's feature maps pass from part to part channels-last, in this thread. That is safe
+    only while no code of a user's sees them, as `.view()` fails on such a map."""
+    token = _STAYS_CHANNELS_LAST.set(is_safe)
+    try:
+        yield
+    finally:
+        _STAYS_CHANNELS_LAST.reset(token)
+
+
+def stays_channels_last() -> bool:
+    return not torch.compiler.is_compiling() and _STAYS_CHANNELS_LAST.get()
+
+
+def is_unwatched(model: nn.Module) -> bool:
+    """Return whether all of a model's modules, methods and hooks are those of known libraries."""
+    if _has_global_hooks():
+        return False
+    for module in model.modules():
+        hooks = [hook for kind in _HOOKS for hook in getattr(module, kind).values()]
+        replaced = [value for value in vars(module).values() if callable(value)]
+        for code in (type(module), *hooks, *replaced):
+            if (getattr(code, "__module__", None) or "").partition(".")[0] not in _KNOWN_PACKAGES:
+                return False
+    return True

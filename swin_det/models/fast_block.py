@@ -1,16 +1,18 @@
 """`SwinBlock` computed faster, and storing less for the backward pass. The function is the same."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from swin_det.models.block import Mlp, SwinBlock, scale_branch
+from swin_det.models.block import Mlp, SwinBlock
 from swin_det.models.bypass import may_bypass
 from swin_det.models.v2 import CosineWindowAttention, SwinV2Block
 from swin_det.ops import cosine, lean_linear, sdpa
 from swin_det.ops.chunk_attention import attend
 from swin_det.ops.chunking import map_chunks
+from swin_det.ops.first_order import first_order_only
 from swin_det.ops.windows import Chunk, relative_position_bias, window_chunks
 
 
@@ -28,7 +30,7 @@ class FastSwinBlock(SwinBlock):
             return self._on_tokens(
                 maps.flatten(0, 2),
                 lambda qkv: attn.attend(qkv.unflatten(0, grid), padding).flatten(0, 2),
-                [None if scale is None else scale.repeat_interleave(area) for scale in scales],
+                scales,
             ).view(maps.shape)
 
         bias = relative_position_bias(attn.bias_table(), attn.window)
@@ -45,7 +47,7 @@ class FastSwinBlock(SwinBlock):
     def _on_tokens(
         self, tokens: Tensor, attention: Callable[[Tensor], Tensor], scales: list[Tensor | None]
     ) -> Tensor:
-        """[T, C] to the same; `attention` takes [T, 3C] to [T, C], and each scale is [T]."""
+        """[T, C] to the same; `attention` takes [T, 3C] to [T, C], and a scale is [T] or [B]."""
         if _is_dropped(scales[0]):
             tokens = _skip(tokens, self.norm1, self.attn)
         else:
@@ -86,9 +88,30 @@ class FastSwinV2Block(FastSwinBlock, SwinV2Block):
 
 
 def _add(tokens: Tensor, branch: Tensor, scale: Tensor | None) -> Tensor:
-    """Into the branch's own memory, unless autocast has made that narrower."""
-    branch = scale_branch(branch, scale)
+    """With no scale, into the branch's own memory, unless autocast has made that narrower."""
+    if scale is not None:
+        return _AddScaled.apply(tokens, branch, scale[:, None])
     return branch.add_(tokens) if branch.dtype == tokens.dtype else tokens + branch
+
+
+class _AddScaled(torch.autograd.Function):
+    """`tokens + branch * scale` in one pass, with a scale [N, 1] for each of N equal parts."""
+
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor, branch: Tensor, scale: Tensor) -> Tensor:
+        ctx.scale, ctx.dtype, parts = scale, branch.dtype, (len(scale), -1)
+        total = tokens.new_empty(
+            tokens.shape, dtype=torch.promote_types(tokens.dtype, branch.dtype)
+        )
+        torch.addcmul(tokens.reshape(parts), branch.reshape(parts), scale, out=total.view(parts))
+        return total
+
+    @staticmethod
+    @first_order_only
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        scaled, parts = grad.new_empty(grad.shape, dtype=ctx.dtype), (len(ctx.scale), -1)
+        torch.mul(grad.reshape(parts), ctx.scale, out=scaled.view(parts))
+        return grad, scaled, None
 
 
 def _is_dropped(scale: Tensor | None) -> bool:

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from swin_det.errors import InputError
 from swin_det.models.block import SwinBlock, WindowAttention
-from swin_det.models.bypass import may_bypass
+from swin_det.models.bypass import may_bypass, stays_channels_last
 from swin_det.models.fast_block import FastSwinBlock, FastSwinV2Block
 from swin_det.models.patches import PatchEmbedding, PatchMerging
 from swin_det.models.sine import SinePositionEmbedding
@@ -52,7 +52,7 @@ class SwinTrunk(nn.Module):
         # Not super(): the mmdet plugin mixes in a base whose __init__ it calls itself.
         nn.Module.__init__(self)
         self.spec = spec
-        self.keeps_channels_last = False  # on a CPU, for a neck that works in that layout
+        self.keeps_channels_last = False  # for a neck in that layout; see `staying_channels_last`
         self.patch_embed = PatchEmbedding(spec)
         if spec.position_embedding == "sine":
             self.sine_pos_embed = SinePositionEmbedding(spec.embed_dims // 2)
@@ -88,7 +88,7 @@ class SwinTrunk(nn.Module):
 
     def _output(self, stage: int, maps: Tensor) -> Tensor:
         output = getattr(self, f"norm{stage}")(maps).permute(0, 3, 1, 2)
-        if output.is_cpu and self.keeps_channels_last:
+        if output.is_cpu and self.keeps_channels_last and stays_channels_last():
             return output
         is_fast = output.is_cpu and self.spec.attention != "reference" and may_bypass(output, [])
         if is_fast and output.numel() >= layout.MIN_VALUES:

@@ -39,11 +39,18 @@ def _forward(
         # The fused CPU kernel takes a 4-D bias only, and broadcasts it over the windows.
         shared = (bias if mask is None else bias + mask)[None].to(qkv.dtype)
         query, key, value = parts[:, run]
-        with sdpa_kernel(_CUDA_KERNELS) if qkv.is_cuda else nullcontext():
-            output = F.scaled_dot_product_attention(query, key, value, shared, dropout, scale=scale)
+        output = fused_attention(query, key, value, shared, scale, dropout)
         outputs.append(output.transpose(1, 2))  # [windows, N, heads, C / heads]
     joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
     return _unpadded(joined.reshape(-1, qkv.shape[1] // 3), chunk)
+
+
+def fused_attention(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float, dropout: float
+) -> Tensor:
+    """torch's attention, over [windows, heads, N, C / heads]."""
+    with sdpa_kernel(_CUDA_KERNELS) if query.is_cuda else nullcontext():
+        return F.scaled_dot_product_attention(query, key, value, bias, dropout, scale=scale)
 
 
 def _weights(query: Tensor, key: Tensor, chunk: Chunk, bias: Tensor, scale: float) -> Tensor:

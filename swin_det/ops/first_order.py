@@ -1,6 +1,7 @@
 """Backward passes that are written by hand give first derivatives only."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import wraps
 from typing import Any
 
@@ -10,7 +11,10 @@ from swin_det.errors import RunError
 
 
 def first_order_only(backward: Callable[..., Any]) -> Callable[..., Any]:
-    """torch's `once_differentiable` lets `autograd.grad` return a wrong second derivative."""
+    """Refuse a second derivative, and run the pass in its own dtypes even within autocast.
+
+    torch's `once_differentiable` lets `autograd.grad` return a wrong second derivative.
+    """
 
     @wraps(backward)
     def checked(*arguments: Any) -> Any:
@@ -19,6 +23,9 @@ def first_order_only(backward: Callable[..., Any]) -> Callable[..., Any]:
                 "The fast path has no second derivatives, which create_graph=True asks for. "
                 'Build the backbone with attention="reference".'
             )
-        return backward(*arguments)
+        with ExitStack() as stack:
+            for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+                stack.enter_context(torch.autocast(device, enabled=False))
+            return backward(*arguments)
 
     return checked

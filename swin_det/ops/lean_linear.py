@@ -40,7 +40,7 @@ class _Linear(torch.autograd.Function):
     def forward(
         ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, gelu_first: bool
     ) -> Tensor:
-        ctx.save_for_backward(rows, weight)
+        ctx.save_for_backward(rows, weight := _autocast(weight))
         ctx.gelu_first = gelu_first
         return _product(F.gelu(rows) if gelu_first else rows, weight, bias)
 
@@ -66,7 +66,7 @@ class _NormLinear(torch.autograd.Function):
         offset: Tensor,
         eps: float,
     ) -> Tensor:
-        ctx.save_for_backward(rows, weight, gain, offset)
+        ctx.save_for_backward(rows, weight := _autocast(weight), gain, offset)
         ctx.eps = eps
         return _product(_normalize(rows, gain, offset, eps)[0], weight, bias)
 
@@ -94,12 +94,17 @@ def _for_norm(rows: Tensor, gain: Tensor) -> Tensor:
     return rows if rows.is_cpu and gain.dtype == torch.float32 else rows.to(gain.dtype)
 
 
+def _autocast(weight: Tensor) -> Tensor:
+    kind = "cuda" if weight.is_meta else weight.device.type  # meta stands in for a GPU in counts
+    if torch.is_autocast_enabled(kind) and weight.dtype != torch.float64:
+        return weight.to(torch.get_autocast_dtype(kind))
+    return weight
+
+
 def _product(rows: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool = False) -> Tensor:
-    kind = rows.device.type
-    autocasts = kind != "meta" and torch.is_autocast_enabled(kind) and weight.dtype != torch.float64
-    dtype = torch.get_autocast_dtype(kind) if autocasts else weight.dtype
-    bias = None if bias is None else bias.to(dtype)
-    return matmul.linear(rows.to(dtype), weight.to(dtype), bias, gelu)
+    weight = _autocast(weight)
+    bias = None if bias is None else bias.to(weight.dtype)
+    return matmul.linear(rows.to(weight.dtype), weight, bias, gelu)
 
 
 def _product_gradients(
@@ -107,9 +112,9 @@ def _product_gradients(
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Of the rows, the weight and the bias. Autograd casts each to its input's dtype."""
     _, wants_weight, wants_bias, *_ = ctx.needs_input_grad
-    with matmul.without_autocast(grad.device):
-        return (
-            matmul.linear(grad, weight.to(grad.dtype).t()),
-            matmul.weight_gradient(grad, rows.to(grad.dtype)) if wants_weight else None,
-            grad.sum(0) if wants_bias else None,
-        )
+    wide = torch.promote_types(grad.dtype, torch.float32)  # a GPU widens as it sums, in one kernel
+    return (
+        matmul.linear(grad, weight.to(grad.dtype).t()),
+        matmul.weight_gradient(grad, rows.to(grad.dtype)) if wants_weight else None,
+        grad.sum(0, dtype=None if grad.is_cpu else wide) if wants_bias else None,
+    )

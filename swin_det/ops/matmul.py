@@ -1,11 +1,9 @@
 """Matrix products through the library that is faster on this processor: MKL, or oneDNN."""
 
 import platform
-from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from math import inf
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -28,7 +26,7 @@ def weight_gradient(grad: Tensor, rows: Tensor) -> Tensor:
     """[T, out] and [T, in] to [out, in]."""
     # oneDNN needs a transposed copy here, which pays only where it is far faster. In bf16, torch's
     # own product is oneDNN's already.
-    if not (rows.dtype == torch.float32 and _suits_onednn(rows, grad.shape[1]) and _is_mkl_slow()):
+    if not (rows.dtype == torch.float32 and _suits_onednn(rows, grad.shape[1]) and is_mkl_slow()):
         return grad.t() @ rows
     # The first operand is copied, so let it be the narrower.
     if grad.shape[1] <= rows.shape[1]:
@@ -36,16 +34,19 @@ def weight_gradient(grad: Tensor, rows: Tensor) -> Tensor:
     return linear(rows.t(), grad.t()).t()
 
 
-def batched_linear(rows: Tensor, weights: Tensor) -> Tensor:
-    """[N, T, in] by [N, out, in] to [N, T, out]."""
-    if not (_suits_onednn(rows[0], weights.shape[1]) and _is_mkl_slow()):
-        return rows @ weights.mT
-    return torch.stack(list(map(linear, rows, weights)))
+def grouped_linear(rows: Tensor, weights: Tensor) -> Tensor:
+    """[T, N, in] by [N, out, in] to [T, N, out], of which either of T and N may lie outermost."""
+    if not (_suits_onednn(rows[:, 0], weights.shape[1]) and is_mkl_slow()):
+        return (rows.transpose(0, 1) @ weights.mT).transpose(0, 1)
+    # To oneDNN, these are the groups of a 1x1 convolution over a channels-last line of pixels.
+    line = rows.flatten(1)[None, None].permute(0, 3, 1, 2)
+    products = F.conv2d(line, weights.flatten(0, 1)[..., None, None], groups=len(weights))
+    return products.permute(0, 2, 3, 1).reshape(len(rows), *weights.shape[:2])
 
 
 def add_weight_gradients(sums: Tensor, grads: Tensor, rows: Tensor) -> None:
     """Add to [N, out, in] the products of [N, T, out] and [N, T, in]."""
-    if not (_suits_onednn(rows[0], grads.shape[2]) and _is_mkl_slow()):
+    if not (_suits_onednn(rows[0], grads.shape[2]) and is_mkl_slow()):
         sums.baddbmm_(grads.mT, rows)
         return
     for total, pair in zip(sums, zip(grads, rows, strict=True), strict=True):
@@ -69,7 +70,7 @@ def _suits_onednn(rows: Tensor, outputs: int) -> bool:
     return bool(torch.backends.mkldnn.enabled) and _onednn_works(rows.dtype)
 
 
-def _is_mkl_slow() -> bool:
+def is_mkl_slow() -> bool:
     return widest_for_onednn() == inf
 
 
@@ -100,7 +101,3 @@ def _onednn_works(dtype: torch.dtype) -> bool:
         return False
     expected = F.gelu(weight.double() @ weight.double() + weight[0])
     return torch.allclose(found.double(), expected, atol=1e-2)
-
-
-def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
-    return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)

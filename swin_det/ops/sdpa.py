@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from swin_det.ops import window_slots
 from swin_det.ops.chunk_attention import attend, gradients
 from swin_det.ops.chunking import gather, map_chunks, scatter
 from swin_det.ops.first_order import first_order_only
@@ -35,6 +36,8 @@ def window_attention(
     bias = relative_position_bias(bias_table, window)
     if torch.compiler.is_compiling():
         return _opaque(qkv, qkv_bias, bias, window, shift, scale)
+    if window_slots.suits(qkv, window):
+        return window_slots.attend(qkv, qkv_bias, bias, window, shift, scale, dropout)
     in_chunk = partial(attend, qkv_bias=qkv_bias, bias=bias, scale=scale, dropout=dropout)
     return map_chunks(in_chunk, qkv, window_chunks(qkv, window, shift))
 

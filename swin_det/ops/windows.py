@@ -1,10 +1,10 @@
 """Where the tokens of a map go when it is padded, shifted and cut into windows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import groupby
 from math import ceil
-from typing import List, NamedTuple  # noqa: UP035
+from typing import Any, List, NamedTuple  # noqa: UP035
 
 import torch
 import torch.nn.functional as F
@@ -22,7 +22,8 @@ _CPU_CHUNK_TOKENS = 4400
 # every weight's gradient, this width counts double.
 _FULL_WIDTH = 192
 _GPU_CHUNK_TOKENS = 2**16  # enough to fill a GPU; in inference, this bounds the temporaries
-_GPU_MAX_WINDOWS = 65_535  # the largest batch that every SDPA kernel takes
+_REAL_TENSORS = (Tensor, torch.nn.Parameter)  # and not the fake ones of a compiler
+GPU_MAX_WINDOWS = 65_535  # the largest batch that every SDPA kernel takes
 
 
 def pad_amount(side: int, step: int) -> int:
@@ -39,9 +40,24 @@ def table_rows(window: Pair, device: torch.device) -> Tensor:
     return (code[:, None] - code[None, :] + code[-1]).flatten()
 
 
+def kept_on_device(build: Callable[..., Any], maps: Tensor, *arguments: Any) -> Any:
+    """Return `build(*arguments, maps.device)`, from a cache unless a graph is being recorded."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(maps) not in _REAL_TENSORS:
+        return build(*arguments, maps.device)
+    if maps.is_cuda and torch.cuda.is_current_stream_capturing():
+        return build(*arguments, maps.device)
+    return _built(build, *arguments, maps.device)
+
+
+@lru_cache(maxsize=64)
+def _built(build: Callable[..., Any], *arguments: Any) -> Any:
+    with torch.inference_mode(False):  # its tensors could not serve a later training step
+        return build(*arguments)
+
+
 def relative_position_bias(table: Tensor, window: Pair) -> Tensor:
     """Spread a table [(2Wh-1)(2Ww-1), heads] over all query-key pairs: [heads, N, N]."""
-    pairs = table.t().index_select(1, table_rows(window, table.device))
+    pairs = table.t().index_select(1, kept_on_device(table_rows, table, tuple(window)))
     return pairs.unflatten(1, (window[0] * window[1], -1))
 
 
@@ -81,11 +97,11 @@ def window_chunks(
     tokens = _CPU_CHUNK_TOKENS * factor if maps.is_cpu else _GPU_CHUNK_TOKENS
     max_windows = ceil(tokens / (window[0] * window[1]))
     if not maps.is_cpu and torch.is_grad_enabled():  # all is stored for backward anyway
-        max_windows = _GPU_MAX_WINDOWS
+        max_windows = GPU_MAX_WINDOWS
     is_recorded = maps.is_cuda and torch.cuda.is_current_stream_capturing()
     build = _cached_chunks if maps.is_cpu or (cached and not is_recorded) else _chunks
     rows, columns, down, across = *window, *shift
-    max_windows = min(max_windows, _GPU_MAX_WINDOWS)
+    max_windows = min(max_windows, GPU_MAX_WINDOWS)
     return build(maps.shape[:3], (rows, columns), (down, across), max_windows, maps.device)
 
 
@@ -103,7 +119,7 @@ def _chunks(
         order, edges, filled = _sorted_windows(shape, window, shift, torch.device("cpu"))
         if device.type != "cpu":
             order = _sorted_windows(shape, window, shift, device)[0]
-        masks = [None, *(_shift_mask(window, shift, edge, device) for edge in (1, 2, 3))]
+        masks = [None, *(shift_mask(window, shift, edge, device) for edge in (1, 2, 3))]
         count = ceil(len(order) / max_windows)  # equal chunks leave no inefficient remainder
         parts = zip(slots[order].chunk(count), edges.chunk(count), filled.chunk(count), strict=True)
         return tuple(_chunk(s.flatten(), e.tolist(), int(f.sum()), masks) for s, e, f in parts)
@@ -144,7 +160,8 @@ def _chunk(slots: Tensor, edges: list[int], tokens: int, masks: list[Tensor | No
     return Chunk(slots[token_slots], tuple(runs), row_of_slot, token_slots, padding_slots)
 
 
-def _shift_mask(window: Pair, shift: Pair, edge: int, device: torch.device) -> Tensor:
+def shift_mask(window: Pair, shift: Pair, edge: int, device: torch.device) -> Tensor:
+    """Return [N, N] for a window in the last column (`edge` 1), the last row (2) or both (3)."""
     below = torch.arange(window[0], device=device) >= window[0] - shift[0] * (edge // 2)
     right = torch.arange(window[1], device=device) >= window[1] - shift[1] * (edge % 2)
     region = (2 * below[:, None] + right[None, :]).flatten()  # [N]

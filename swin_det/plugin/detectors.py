@@ -1,25 +1,37 @@
-"""mmdet's R-CNN detectors, with the parts of `fast_heads.py` wherever they have stock ones."""
+"""mmdet's detectors, with our faster parts wherever they have stock ones."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from swin_det.models.bypass import is_unwatched, staying_channels_last
 from swin_det.models.trunk import SwinTrunk
 from swin_det.ops.winograd import MIN_CHANNELS
-from swin_det.plugin import fast_heads
+from swin_det.plugin import fast_heads, fast_transformers
+from swin_det.plugin.fast_layers import AcceleratedConv2d, faster_linear_layers, is_plain_fp32
 from swin_det.plugin.mask_head import FewClassMaskHead
 
+from mmcv.cnn.bricks.transformer import FFN
 from mmcv.ops import RoIAlign
 from mmdet import models
 from mmdet.registry import MODELS
 
 PREFIX = "Accelerated"
-ACCELERATED = ("MaskRCNN", "FasterRCNN", "CascadeRCNN", "HybridTaskCascade")
+ACCELERATED = ("MaskRCNN", "FasterRCNN", "CascadeRCNN", "HybridTaskCascade", "DINO", "Mask2Former")
 
 _MASK_HEADS = (models.FCNMaskHead, models.HTCMaskHead, FewClassMaskHead)
 _BOX_HEADS = (models.ConvFCBBoxHead, models.Shared2FCBBoxHead, models.Shared4Conv1FCBBoxHead)
 _ROI_HEADS = (models.StandardRoIHead, models.CascadeRoIHead, models.HybridTaskCascadeRoIHead)
-_KEEPS_SIZE = dict(kernel_size=(3, 3), stride=(1, 1), padding=(1, 1), dilation=(1, 1), groups=1)
+_FAST_FORMS = {
+    kind: getattr(module, PREFIX + kind.__name__)
+    for module, kinds in (
+        (fast_heads, (models.RPNHead, models.SingleRoIExtractor, *_BOX_HEADS, *_MASK_HEADS)),
+        (fast_transformers, (FFN, models.MaskFormerFusionHead)),
+    )
+    for kind in kinds
+}
 
 
 def plain_name(kind: object) -> str:
@@ -27,21 +39,21 @@ def plain_name(kind: object) -> str:
     return str(kind).removeprefix(PREFIX)
 
 
-def accelerate(detector: Any) -> None:
-    """Features are then channels-last, which a part that we do not know might not take."""
-    if not _has_stock_parts(detector):
-        return
-    for part in (detector.neck, detector.rpn_head, detector.roi_head):
-        for module in part.modules():
-            if _has_fast_form(module):
-                module.__class__ = getattr(fast_heads, PREFIX + type(module).__name__)
-    detector.backbone.keeps_channels_last = detector.neck.out_channels >= MIN_CHANNELS
+def _accelerate(detector: nn.Module) -> None:
+    for module in detector.modules():
+        if AcceleratedConv2d.suits(module):
+            module.__class__ = AcceleratedConv2d
+        elif type(module) in _FAST_FORMS:
+            module.__class__ = _FAST_FORMS[type(module)]
+
+
+def _has_fast_backbone(detector: Any) -> bool:
+    backbone = detector.backbone
+    return isinstance(backbone, SwinTrunk) and backbone.spec.attention != "reference"
 
 
 def _has_stock_parts(detector: Any) -> bool:
-    backbone, roi_head = detector.backbone, getattr(detector, "roi_head", None)
-    if not isinstance(backbone, SwinTrunk) or backbone.spec.attention == "reference":
-        return False
+    roi_head = getattr(detector, "roi_head", None)
     kinds = [type(getattr(detector, name, None)) for name in ("neck", "rpn_head")]
     if kinds != [models.FPN, models.RPNHead] or type(roi_head) not in _ROI_HEADS:
         return False
@@ -57,34 +69,69 @@ def _has_stock_parts(detector: Any) -> bool:
     return are_stock and all(type(m) is RoIAlign and m.pool_mode == "avg" for m in compiled)
 
 
-def _has_fast_form(module: nn.Module) -> bool:
-    if type(module) is nn.Conv2d:
-        is_3x3 = all(getattr(module, key) == value for key, value in _KEEPS_SIZE.items())
-        return is_3x3 and module.padding_mode == "zeros"
-    return type(module) in (nn.Linear, models.RPNHead, models.SingleRoIExtractor, *_MASK_HEADS)
-
-
 class _Accelerated:
-    def __init__(self, *args: Any, **options: Any) -> None:
+    """Runs `loss` and `predict` within `_fast_settings`."""
+
+    _fast_settings: Any
+
+    def loss(self, batch_inputs: Tensor, *others: Any, **options: Any) -> Any:
+        with self._fast_settings(batch_inputs):
+            return super().loss(batch_inputs, *others, **options)  # type: ignore[misc]
+
+    def predict(self, batch_inputs: Tensor, *others: Any, **options: Any) -> Any:
+        with self._fast_settings(batch_inputs):
+            return super().predict(batch_inputs, *others, **options)  # type: ignore[misc]
+
+
+class _AcceleratedRCNN(_Accelerated):
+    def __init__(self: Any, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
-        accelerate(self)
+        if _has_fast_backbone(self) and _has_stock_parts(self):
+            _accelerate(self)
+            self.backbone.keeps_channels_last = self.neck.out_channels >= MIN_CHANNELS
+
+    @contextmanager
+    def _fast_settings(self: Any, images: Tensor) -> Iterator[None]:
+        is_accelerated = isinstance(getattr(self, "rpn_head", None), fast_heads.AcceleratedRPNHead)
+        with staying_channels_last(is_accelerated and is_plain_fp32(images) and is_unwatched(self)):
+            yield
+
+
+class _AcceleratedTransformer(_Accelerated):
+    def __init__(self: Any, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        if _has_fast_backbone(self):
+            _accelerate(self)
+
+    def _fast_settings(self, images: Tensor) -> Any:
+        return faster_linear_layers(images) if _has_fast_backbone(self) else nullcontext()
 
 
 @MODELS.register_module()
-class AcceleratedMaskRCNN(_Accelerated, models.MaskRCNN):
+class AcceleratedMaskRCNN(_AcceleratedRCNN, models.MaskRCNN):
     pass
 
 
 @MODELS.register_module()
-class AcceleratedFasterRCNN(_Accelerated, models.FasterRCNN):
+class AcceleratedFasterRCNN(_AcceleratedRCNN, models.FasterRCNN):
     pass
 
 
 @MODELS.register_module()
-class AcceleratedCascadeRCNN(_Accelerated, models.CascadeRCNN):
+class AcceleratedCascadeRCNN(_AcceleratedRCNN, models.CascadeRCNN):
     pass
 
 
 @MODELS.register_module()
-class AcceleratedHybridTaskCascade(_Accelerated, models.HybridTaskCascade):
+class AcceleratedHybridTaskCascade(_AcceleratedRCNN, models.HybridTaskCascade):
+    pass
+
+
+@MODELS.register_module()
+class AcceleratedDINO(_AcceleratedTransformer, models.DINO):
+    pass
+
+
+@MODELS.register_module()
+class AcceleratedMask2Former(_AcceleratedTransformer, models.Mask2Former):
     pass

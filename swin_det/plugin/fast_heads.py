@@ -13,49 +13,45 @@ import torch.nn.functional as F
 import torchvision
 from mmengine.config import ConfigDict
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.utils import _pair
 
-from swin_det.models.bypass import may_bypass
-from swin_det.ops import lean_linear, winograd
+from swin_det.models.bypass import may_bypass, stays_channels_last
+from swin_det.ops import lean_conv
 from swin_det.ops.roi_align import Sampling, roi_align
 from swin_det.ops.sparse_rpn import SparseBackward
+from swin_det.plugin.fast_layers import (
+    AcceleratedConv2d,
+    faster_linear_layers,
+    in_layout_of,
+    is_plain_fp32,
+)
 from swin_det.plugin.mask_head import FewClassMaskHead, pasted_masks
 
 from mmcv import ops
-from mmdet.models import FCNMaskHead, HTCMaskHead, RPNHead, SingleRoIExtractor
+from mmcv.cnn import ConvModule
+from mmdet.models import (
+    ConvFCBBoxHead,
+    FCNMaskHead,
+    HTCMaskHead,
+    RPNHead,
+    Shared2FCBBoxHead,
+    Shared4Conv1FCBBoxHead,
+    SingleRoIExtractor,
+)
 from mmdet.structures.mask import BitmapMasks
 
 _MIN_POOLED_VALUES = 2**18  # below this, finding the weights costs more than it saves
 _MIN_RPN_VALUES = 2**17
 _MAX_BOXES_IN_ONE_NMS = 2000
-
-
-def _is_plain_fp32(tensor: Tensor) -> bool:
-    return tensor.is_cpu and tensor.dtype == torch.float32 and may_bypass(tensor, [])
-
-
-class AcceleratedConv2d(nn.Conv2d):
-    """For a 3x3 convolution that keeps the size."""
-
-    def forward(self, maps: Tensor) -> Tensor:
-        is_fp32 = _is_plain_fp32(maps) and not torch.is_autocast_enabled("cpu")
-        if is_fp32 and winograd.pays_off(maps, self.out_channels):
-            return winograd.conv2d(maps, self.weight, self.bias)
-        return super().forward(maps)
-
-
-class AcceleratedLinear(nn.Linear):
-    def forward(self, rows: Tensor) -> Tensor:
-        if rows.ndim == 2 and _is_plain_fp32(rows):
-            return lean_linear.linear(rows, self.weight, self.bias)
-        return super().forward(rows)
+_PLAIN_NORMS = ("BatchNorm2d", "_BatchNormXd")  # mmengine turns SyncBN into the second
 
 
 class AcceleratedRPNHead(RPNHead):
     def forward_single(self, maps: Tensor) -> tuple[Tensor, Tensor]:
         ends = (self.rpn_cls, self.rpn_reg)
         layers = [(self.rpn_conv, AcceleratedConv2d), *((layer, nn.Conv2d) for layer in ends)]
-        is_usual = _is_plain_fp32(maps) and may_bypass(maps, layers)
+        is_usual = maps.ndim == 4 and is_plain_fp32(maps) and may_bypass(maps, layers)
         if maps.numel() < _MIN_RPN_VALUES or not is_usual:
             return super().forward_single(maps)
         weight = torch.cat([end.weight for end in ends])
@@ -66,10 +62,13 @@ class AcceleratedRPNHead(RPNHead):
 
         first = (self.rpn_conv.weight, self.rpn_conv.bias)
         outputs = SparseBackward.apply(both, maps, *first, weight, bias)
-        return outputs.split([end.out_channels for end in ends], dim=1)
+        scores, deltas = outputs.split([end.out_channels for end in ends], dim=1)
+        if stays_channels_last():
+            return scores, deltas
+        return in_layout_of(maps, scores.clone()), in_layout_of(maps, deltas.clone())
 
     def _bbox_post_process(self, results: Any, cfg: Any, **options: Any) -> Any:
-        if _is_plain_fp32(results.scores):  # level by level, which spares comparing across them
+        if is_plain_fp32(results.scores):  # level by level, which spares comparing across them
             cfg = ConfigDict({**cfg, "nms": {"split_thr": _MAX_BOXES_IN_ONE_NMS, **cfg.nms}})
         return super()._bbox_post_process(results=results, cfg=cfg, **options)
 
@@ -78,13 +77,13 @@ class AcceleratedSingleRoIExtractor(SingleRoIExtractor):
     def forward(
         self, levels: Sequence[Tensor], rois: Tensor, roi_scale_factor: float | None = None
     ) -> Tensor:
-        """[K, C, h, w], channels-last."""
+        """Return [K, C, h, w]."""
         size, finest = self.roi_layers[0].output_size, levels[0]
         values = len(rois) * self.out_channels * size[0] * size[1]
         is_small = finest.is_contiguous() and values < _MIN_POOLED_VALUES
         layers = [(layer, ops.RoIAlign) for layer in self.roi_layers]
         is_usual = len(rois) and roi_scale_factor is None and may_bypass(finest, layers)
-        if is_small or not (is_usual and _is_plain_fp32(finest)):
+        if is_small or not (is_usual and is_plain_fp32(finest)):
             return super().forward(levels, rois, roi_scale_factor)
         rois = rois.float()
         level_of = self.map_roi_levels(rois, len(levels))
@@ -93,12 +92,66 @@ class AcceleratedSingleRoIExtractor(SingleRoIExtractor):
             if len(chosen := (level_of == level).nonzero()[:, 0]):
                 sampling = Sampling(size, layer.spatial_scale, layer.sampling_ratio, layer.aligned)
                 pooled.index_copy_(0, chosen, roi_align(maps, rois[chosen], sampling))
-        return pooled.permute(0, 3, 1, 2)
+        pooled = pooled.permute(0, 3, 1, 2)
+        return pooled if stays_channels_last() else pooled.contiguous()
+
+
+class _FastBoxes:
+    def forward(self: Any, x: Tensor) -> tuple[Tensor, Tensor]:  # mmdet's name for the argument
+        with faster_linear_layers(x):
+            if not self._is_a_stack_of_batch_norms(x):
+                return super().forward(x)  # type: ignore[misc]
+            convs, (first, *others) = self.shared_convs, self.shared_fcs
+            rows = convs[0].conv(x).contiguous(memory_format=torch.channels_last)
+            for module, layer in zip(
+                convs, [*(each.conv for each in convs[1:]), first], strict=True
+            ):
+                rows = lean_conv.norm_relu_layer(rows, module.norm, layer)
+            rows = self.relu(rows)
+            for layer in others:
+                rows = self.relu(layer(rows))
+            return self.fc_cls(rows), self.fc_reg(rows)
+
+    def _is_a_stack_of_batch_norms(self: Any, maps: Tensor) -> bool:
+        """Return whether it is training Cascade's head: convolutions, each with a batch norm and a
+        ReLU, then linear layers that both outputs share."""
+        convs, branches = (
+            self.shared_convs,
+            (self.cls_convs, self.cls_fcs, self.reg_convs, self.reg_fcs),
+        )
+        is_shared = convs and self.shared_fcs and not any(branches) and not self.with_avg_pool
+        if not (is_shared and self.with_cls and self.with_reg and torch.is_grad_enabled()):
+            return False
+        layers: list[tuple[nn.Module, Any]] = [(self.shared_fcs[0], nn.Linear)]
+        for module in convs:
+            norm = getattr(module, "norm", None)
+            if not (isinstance(norm, _BatchNorm) and type(norm).__name__ in _PLAIN_NORMS):
+                return False
+            is_usual = norm.training and norm.affine and norm.track_running_stats and norm.momentum
+            if not (
+                is_usual and module.order == ("conv", "norm", "act") and module.with_activation
+            ):
+                return False
+            layers += [(module, ConvModule), (module.conv, AcceleratedConv2d)]
+            layers += [(norm, type(norm)), (module.activate, nn.ReLU)]
+        return may_bypass(maps, layers) and convs[0].conv.takes_winograd(maps)
+
+
+class AcceleratedConvFCBBoxHead(_FastBoxes, ConvFCBBoxHead):
+    pass
+
+
+class AcceleratedShared2FCBBoxHead(_FastBoxes, Shared2FCBBoxHead):
+    pass
+
+
+class AcceleratedShared4Conv1FCBBoxHead(_FastBoxes, Shared4Conv1FCBBoxHead):
+    pass
 
 
 class _FastMasks:
     def _predict_by_feat_single(self: Any, **call: Any) -> Tensor:
-        masks = pasted_masks(self, call) if _is_plain_fp32(call["bboxes"]) else None
+        masks = pasted_masks(self, call) if is_plain_fp32(call["bboxes"]) else None
         if masks is None:
             return super()._predict_by_feat_single(**call)  # type: ignore[misc]
         # numpy's zeros cost nothing until they are written to.
@@ -114,7 +167,7 @@ class _FastMasks:
         """mmdet first copies an object's whole mask, as floats, for each of its RoIs."""
         pairs = list(zip(sampling_results, batch_gt_instances, strict=True))
         are_bitmaps = all(isinstance(truth.masks, BitmapMasks) for _, truth in pairs)
-        if not (are_bitmaps and _is_plain_fp32(sampling_results[0].pos_priors)):
+        if not (are_bitmaps and is_plain_fp32(sampling_results[0].pos_priors)):
             return super().get_targets(sampling_results, batch_gt_instances, rcnn_train_cfg)  # type: ignore[misc]
         size, targets = _pair(rcnn_train_cfg.mask_size), []
         for sampled, truth in pairs:

@@ -11,7 +11,7 @@ from swin_det.run_spec import RunSpec
 from swin_det.weights.checkpoint import Checkpoint, plain
 
 # These change speed, memory or predictions, but not what is learnt.
-_FREE_TO_CHANGE = {"with_cp", "attention", "init_cfg", "test_cfg", "_scope_"}
+_FREE_TO_CHANGE = {"with_cp", "attention", "init_cfg", "test_cfg", "_scope_", "fused"}
 
 
 def require_same_run(runner: Runner, spec: RunSpec, checkpoint: Checkpoint) -> None:

@@ -252,3 +252,18 @@ def test_all_options_hold_together(shapes, flags, options):
 def test_a_spec_cannot_be_changed():
     with pytest.raises(FrozenInstanceError):
         RunSpec().tile = 64
+
+
+@pytest.mark.parametrize(
+    ("device", "options", "is_fused"),
+    [
+        ("cpu", {}, True),
+        ("cuda", {}, None),
+        ("cpu", dict(foreach=True), None),
+        ("cpu", dict(type="Adam"), None),
+    ],
+)
+def test_adamw_is_fused_on_a_cpu_unless_the_config_chooses(device, options, is_fused, shapes):
+    options = {f"optim_wrapper.optimizer.{key}": value for key, value in options.items()}
+    plan = Plan("mask_rcnn_swin_t", shapes, machine=Machine(device), cfg_options=options)
+    assert plan.cfg.optim_wrapper.optimizer.get("fused") == is_fused

@@ -12,9 +12,11 @@ import numpy as np
 import pytest
 import torch
 from mmengine import Config
+from mmengine.device import get_device
 
 from swin_det import InputError, evaluate, train
 from swin_det.engine.console import ProgressHook
+from swin_det.engine.process import running_on
 from tests.datasets import edited_copy, first
 
 pytestmark = [pytest.mark.usefixtures("without_report"), pytest.mark.slow]
@@ -102,3 +104,15 @@ def test_a_class_name_is_no_template(tiny, shapes, tmp_path):
     text = torch.load(tmp_path / "last.pth")["meta"]["cfg"]
     for cfg in (Config.fromfile(tmp_path / "tiny.py"), Config.fromstring(text, ".py")):
         assert cfg.train_dataloader.dataset.metainfo.classes[0] == name
+
+
+def test_under_a_launcher_no_process_touches_a_gpu_before_it_has_its_own(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: pytest.fail("It opened a context."))
+    with running_on("cuda", "pytorch"):
+        assert get_device() == "cuda"
+    with (
+        pytest.raises(InputError, match="gives each process its GPU"),
+        running_on("cuda:1", "pytorch"),
+    ):
+        pass

@@ -4,12 +4,16 @@ import weakref
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from benchmarks import peers
-from swin_det.ops import windows
-from tests.helpers import narrow_trunk
+from benchmarks import gpu_counts, peers
+from swin_det.ops import reference, sdpa, window_slots, windows
+from tests.helpers import narrow_trunk, weighted_sum
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 class Watch(TorchDispatchMode):
@@ -63,3 +67,46 @@ def test_a_custom_op_leaves_nothing_in_the_cache():
     windows._cached_chunks.cache_clear()
     windows.window_chunks(torch.empty(1, 9, 9, 8, device="meta"), (7, 7), (3, 3), cached=False)
     assert windows._cached_chunks.cache_info().currsize == 0
+
+
+@given(
+    st.tuples(st.integers(1, 3), st.integers(1, 12), st.integers(1, 12)),
+    st.tuples(st.integers(1, 5), st.integers(1, 5)),
+    st.booleans(),
+    st.booleans(),
+)
+def test_its_attention_equals_the_reference(monkeypatch, shape, window, shifted, has_bias):
+    monkeypatch.setattr(window_slots, "suits", lambda *_: True)
+    shift = (window[0] // 2, window[1] // 2) if shifted else (0, 0)
+    inputs = [torch.randn(*shape, 48), torch.randn((2 * window[0] - 1) * (2 * window[1] - 1), 2)]
+    inputs += [torch.randn(48)] * has_bias
+    results = []
+    for backend in (sdpa, reference):
+        qkv, table, *bias = leaves = [
+            each.to(DEVICE, copy=True).requires_grad_() for each in inputs
+        ]
+        output = backend.window_attention(qkv, next(iter(bias), None), table, window, shift, 0.4, 0)
+        results.append([output, *torch.autograd.grad(weighted_sum([output]), leaves)])
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+def test_the_counts_of_a_step_that_can_be_worked_out_by_hand():
+    rows, index = torch.empty(100, 10, device="meta"), torch.arange(5, device="meta")
+    with gpu_counts.Counting() as counting:
+        (rows.t() + rows[0, :, None]).index_select(0, index)
+        torch.ones(3).to("meta")
+    assert counting.bytes["add"] == 4 * (1000 + 10 + 1000)
+    assert counting.bytes["index_select"] == 4 * 500 * 2 + 8 * 5
+    assert (counting.kernels.total(), counting.waits) == (3, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("amp", [False, True])
+def test_a_step_at_a_new_size_asks_less_of_a_gpu_than_mmdets(amp):
+    pytest.importorskip("mmdet")
+    theirs, *ours = (
+        gpu_counts.counts_of(name, 2, (800, 1216), amp) for name in ("mmdet", *gpu_counts.OURS)
+    )
+    for counts in ours:
+        assert counts.kernels <= theirs.kernels and counts.bytes <= 0.85 * theirs.bytes
+        assert counts.waits == 0

@@ -1,19 +1,27 @@
 """The accelerated detectors against mmdet's own classes with the same weights."""
 
 import pickle
+from copy import deepcopy
+from unittest.mock import patch
 
 import pytest
 import torch
+from mmengine.model import revert_sync_batchnorm
 
+from benchmarks.memory import saved_bytes
 from swin_det import Detector
 from swin_det.config.loading import load_config
 from swin_det.config_dicts import nested_dicts
 from swin_det.ops import winograd
+from swin_det.plugin import detectors as detector_parts
 from swin_det.plugin import fast_heads
 from swin_det.plugin.detectors import plain_name
 from tests.detectors import build_detector, labelled_batch, narrow_heads
-from tests.helpers import GRADIENT_TOLERANCE, NARROW, assert_all_close, assert_close
+from tests.helpers import GRADIENT_TOLERANCE, NARROW, assert_all_close, assert_close, weighted_sum
 from tests.runs import RELEASED
+
+from mmcv.ops import multi_scale_deform_attn
+from mmdet.registry import MODELS
 
 
 @pytest.fixture(params=["mask_rcnn_swin_t", "cascade_mask_rcnn_swin_t", "htc_swin_l"])
@@ -57,9 +65,11 @@ def test_same_detections(detectors):
 
 
 @pytest.mark.parametrize("objects", [2, 0])
-def test_same_losses_and_gradients(objects, detectors, monkeypatch):
+def test_same_losses_and_gradients(objects, detectors):
     # ReLU's gradient jumps where rounding tips its input across 0, which varies by processor.
-    monkeypatch.setattr(torch.nn.ReLU, "forward", lambda _, x: torch.nn.functional.silu(x))
+    for module in (each for model in detectors for each in model.modules()):
+        if isinstance(module, torch.nn.ReLU):
+            module.forward = torch.nn.functional.silu
     losses, gradients = [], []
     for model in detectors:
         torch.manual_seed(0)
@@ -92,3 +102,121 @@ def test_a_head_that_we_do_not_know_is_left_alone():
 def test_a_released_checkpoint_gets_the_fast_parts_and_pickles():
     detector = pickle.loads(pickle.dumps(Detector.load(RELEASED / "run/best.pth")))
     assert type(detector._predictor.model.rpn_head) is fast_heads.AcceleratedRPNHead
+
+
+def test_a_user_sees_contiguous_maps(detectors):
+    ours, seen = detectors[0].eval(), []
+    levels = ours.extract_feat(torch.randn(2, 3, 64, 96))
+    scores, deltas = ours.rpn_head(levels)
+    pooled = ours.roi_head.mask_roi_extractor
+    pooled = pooled[0] if isinstance(pooled, torch.nn.ModuleList) else pooled
+    pooled = pooled(levels[:4], torch.tensor([[0.0, 1, 1, 30, 30]]).repeat(200, 1))
+    maps = (*ours.backbone(torch.randn(2, 3, 64, 96)), *levels, *scores, *deltas, pooled)
+    assert all(each.is_contiguous() for each in maps)
+    scores[0].sigmoid_()
+
+    with patch.object(winograd, "conv2d", wraps=winograd.conv2d) as convolve, torch.no_grad():
+        ours.test_step(labelled_batch())
+        assert not convolve.call_args_list[0].args[0].is_contiguous()  # with nobody watching
+        ours.neck.register_forward_hook(lambda _, inputs, outputs: seen.extend(outputs[:4]))
+        ours.test_step(labelled_batch())
+    assert seen and all(each.is_contiguous() for each in seen)
+
+
+def test_an_unbatched_input(detectors):
+    maps = torch.randn(16, 12, 16)
+    assert_close(*(model.neck.fpn_convs[0].conv(input=maps) for model in detectors))
+    assert_all_close(*(model.rpn_head.forward_single(maps) for model in detectors))
+
+
+def test_a_backward_pass_inside_autocast_after_an_fp32_forward(detectors):
+    ours, images, gradients = detectors[0].eval(), torch.randn(1, 3, 64, 96), []
+    for is_inside in (False, True):
+        loss = weighted_sum(ours.rpn_head(ours.extract_feat(images))[0])
+        with torch.autocast("cpu", torch.bfloat16, enabled=is_inside):
+            weights = [
+                ours.neck.fpn_convs[0].conv.weight,
+                ours.backbone.stages[0].blocks[0].mlp.fc1.weight,
+            ]
+            gradients.append(torch.autograd.grad(loss, weights))
+    assert_all_close(*gradients)
+
+
+def test_dynamic_quantisation_converts_the_heads(detectors):
+    converted = []
+    for model in detectors:
+        model = torch.ao.quantization.quantize_dynamic(model.eval(), {torch.nn.Linear})
+        layers = model.roi_head.named_modules()
+        converted.append(
+            [name for name, m in layers if type(m) is torch.ao.nn.quantized.dynamic.Linear]
+        )
+        with torch.no_grad():
+            assert len(model.test_step(labelled_batch())[0].pred_instances) == 10
+    assert converted[0] == converted[1] != []
+
+
+def test_cascades_box_head_equals_mmdets_and_holds_half(monkeypatch):
+    monkeypatch.setattr(winograd, "MIN_CHANNELS", 0)
+    cfg = load_config("cascade_mask_rcnn_swin_t").model.roi_head.bbox_head[0]
+    cfg.update(in_channels=8, conv_out_channels=8, fc_out_channels=16, _scope_="mmdet")
+    theirs = revert_sync_batchnorm(MODELS.build(cfg))
+    for module in theirs.shared_convs:
+        torch.nn.init.uniform_(module.norm.bias, -0.5, 0.5)
+    detector_parts._accelerate(ours := deepcopy(theirs))
+    maps, results = torch.randn(45, 8, 7, 7, requires_grad=True), []
+    for head in (ours, theirs):
+        outputs = head(maps)
+        gradients = torch.autograd.grad(weighted_sum(outputs), [maps, *head.parameters()])
+        results.append([*outputs, *gradients, *(each.float() for each in head.buffers())])
+    assert_all_close(*results, GRADIENT_TOLERANCE)
+    assert saved_bytes(ours, maps) < 0.6 * saved_bytes(theirs, maps)
+
+
+@pytest.fixture(params=["dino_swin_t", "mask2former_swin_t"])
+def transformers(request, monkeypatch):
+    monkeypatch.setattr("swin_det.plugin.fast_transformers._HIDDEN_VALUES", 32 * 20)
+    monkeypatch.setattr("swin_det.plugin.fast_layers._MIN_MULTIPLY_ADDS", 0)
+    cfg = load_config(request.param).model
+    cfg.backbone.update(NARROW, init_cfg=None, drop_path_rate=0)
+    cfg.data_preprocessor.pop("batch_augments", None)
+    for node in nested_dicts(cfg):
+        small = dict(num_layers=2, feedforward_channels=32, num_queries=20, max_per_img=10)
+        small |= dict(max_per_image=30, num_points=64 if "oversample_ratio" in node else 4)
+        node.update({key: small[key] for key in small.keys() & node.keys()})
+    if "neck" in cfg:
+        cfg.neck.in_channels = [16, 32, 64]
+    else:
+        cfg.panoptic_head.in_channels = [8, 16, 32, 64]
+    ours, theirs = build_detector(cfg), build_detector({**cfg, "type": plain_name(cfg.type)})
+    theirs.init_weights()
+    for weight in theirs.parameters():  # so that scores are far from ties, and points from centres
+        weight.data += 0.02 * torch.randn_like(weight)
+    ours.load_state_dict(theirs.state_dict())
+    assert any(type(module).__name__ == "AcceleratedFFN" for module in ours.modules())
+    return ours, theirs
+
+
+@pytest.mark.slow
+def test_the_transformers_detections_losses_and_gradients(transformers, monkeypatch):
+    monkeypatch.setattr(torch.nn.ReLU, "forward", lambda _, x: torch.nn.functional.silu(x))
+    found, losses, gradients = [], [], []
+    for model in transformers:
+        torch.manual_seed(0)
+        with torch.no_grad():
+            found.append(model.eval().test_step(labelled_batch())[0].pred_instances)
+        model.train()
+        total, parts = model.parse_losses(
+            model(**model.data_preprocessor(labelled_batch(), True), mode="loss")
+        )
+        total.backward()
+        losses.append(parts)
+        gradients.append({n: w.grad for n, w in model.named_parameters() if w.grad is not None})
+        name = "multi_scale_deformable_attn_pytorch"  # mmdet's model, which is next, takes mmcv's
+        if hasattr(ours := getattr(multi_scale_deform_attn, name), "__wrapped__"):
+            monkeypatch.setattr(multi_scale_deform_attn, name, ours.__wrapped__)
+    assert found[0].labels.tolist() == found[1].labels.tolist() != []
+    assert_all_close(*([each.bboxes, each.scores] for each in found))
+    if "masks" in found[1]:
+        assert found[1].masks.any() and (found[0].masks != found[1].masks).float().mean() < 1e-4
+    assert_all_close(*losses)
+    assert_all_close(*gradients, GRADIENT_TOLERANCE)

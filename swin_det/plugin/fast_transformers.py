@@ -1,0 +1,57 @@
+"""The slow parts of DINO and Mask2Former, computed faster on a CPU. See `fast_heads.py`."""
+
+from typing import Any
+
+import torch
+from mmengine.structures import InstanceData
+from torch import Tensor
+
+from swin_det.models.bypass import is_unwatched
+from swin_det.plugin.fast_layers import is_plain_fp32
+
+from mmcv.cnn.bricks.transformer import FFN
+from mmdet.models import MaskFormerFusionHead
+from mmdet.structures.mask import mask2bbox
+
+_HIDDEN_VALUES = 2**21  # of a chunk of tokens, which should stay in cache
+
+
+class AcceleratedFFN(FFN):
+    def forward(self, x: Tensor, identity: Tensor | None = None) -> Tensor:  # mmcv's names
+        """[B, tokens, C] to the same, a chunk of tokens at a time unless they draw dropout."""
+        tokens = max(_HIDDEN_VALUES // self.feedforward_channels, 1)
+        is_large = x.ndim == 3 and x.shape[1] > tokens and identity is None
+        drops = self.training and any(
+            getattr(m, "p", 0) or getattr(m, "drop_prob", 0) for m in self.modules()
+        )
+        if drops or not (is_large and is_plain_fp32(x) and is_unwatched(self)):
+            return super().forward(x, identity)
+        chunks = x.tensor_split(-(-x.shape[1] // tokens), dim=1)
+        return torch.cat([FFN.forward(self, chunk) for chunk in chunks], dim=1)
+
+
+class AcceleratedMaskFormerFusionHead(MaskFormerFusionHead):
+    def instance_postprocess(self, mask_cls: Tensor, mask_pred: Tensor) -> Any:  # mmdet's names
+        """From class logits [queries, classes + 1] and mask logits [queries, H, W] to objects.
+
+        mmdet makes four copies of all the masks as floats. This reads each query's mask once.
+        """
+        if not is_plain_fp32(mask_pred) or mask_pred.requires_grad:
+            return super().instance_postprocess(mask_cls, mask_pred)
+        pairs = mask_cls.softmax(-1)[:, :-1].flatten()  # of a query and a class
+        scores, best = pairs.topk(self.test_cfg.get("max_per_image", 100), sorted=False)
+        is_thing = best % self.num_classes < self.num_things_classes
+        scores, best = scores[is_thing], best[is_thing]
+        queries, of_object = (best // self.num_classes).unique(return_inverse=True)
+        masks = mask_pred.new_empty(len(queries), *mask_pred.shape[1:], dtype=torch.bool)
+        certainty = scores.new_empty(len(queries))  # the mean probability within each mask
+        for number, query in enumerate(queries.tolist()):
+            inside = torch.gt(mask_pred[query], 0, out=masks[number])
+            total = mask_pred[query].sigmoid().masked_fill_(~inside, 0).sum()
+            certainty[number] = total / (inside.count_nonzero() + 1e-6)
+        return InstanceData(
+            bboxes=mask2bbox(masks)[of_object],
+            labels=best % self.num_classes,
+            scores=scores * certainty[of_object],
+            masks=masks[of_object],
+        )
