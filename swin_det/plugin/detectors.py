@@ -1,7 +1,6 @@
 """mmdet's detectors, with our faster parts wherever they have stock ones."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -28,7 +27,7 @@ _FAST_FORMS = {
     kind: getattr(module, PREFIX + kind.__name__)
     for module, kinds in (
         (fast_heads, (models.RPNHead, models.SingleRoIExtractor, *_BOX_HEADS, *_MASK_HEADS)),
-        (fast_transformers, (FFN, models.MaskFormerFusionHead)),
+        (fast_transformers, (FFN, models.Mask2FormerHead, models.MaskFormerFusionHead)),
     )
     for kind in kinds
 }
@@ -69,42 +68,31 @@ def _has_stock_parts(detector: Any) -> bool:
     return are_stock and all(type(m) is RoIAlign and m.pool_mode == "avg" for m in compiled)
 
 
-class _Accelerated:
-    """Runs `loss` and `predict` within `_fast_settings`."""
-
-    _fast_settings: Any
-
-    def loss(self, batch_inputs: Tensor, *others: Any, **options: Any) -> Any:
-        with self._fast_settings(batch_inputs):
-            return super().loss(batch_inputs, *others, **options)  # type: ignore[misc]
-
-    def predict(self, batch_inputs: Tensor, *others: Any, **options: Any) -> Any:
-        with self._fast_settings(batch_inputs):
-            return super().predict(batch_inputs, *others, **options)  # type: ignore[misc]
-
-
-class _AcceleratedRCNN(_Accelerated):
+class _AcceleratedRCNN:
     def __init__(self: Any, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         if _has_fast_backbone(self) and _has_stock_parts(self):
             _accelerate(self)
             self.backbone.keeps_channels_last = self.neck.out_channels >= MIN_CHANNELS
 
-    @contextmanager
-    def _fast_settings(self: Any, images: Tensor) -> Iterator[None]:
+    def loss(self, batch_inputs: Tensor, *others: Any, **options: Any) -> Any:
+        with staying_channels_last(self._may_stay_channels_last(batch_inputs)):
+            return super().loss(batch_inputs, *others, **options)  # type: ignore[misc]
+
+    def predict(self, batch_inputs: Tensor, *others: Any, **options: Any) -> Any:
+        with staying_channels_last(self._may_stay_channels_last(batch_inputs)):
+            return super().predict(batch_inputs, *others, **options)  # type: ignore[misc]
+
+    def _may_stay_channels_last(self: Any, images: Tensor) -> bool:
         is_accelerated = isinstance(getattr(self, "rpn_head", None), fast_heads.AcceleratedRPNHead)
-        with staying_channels_last(is_accelerated and is_plain_fp32(images) and is_unwatched(self)):
-            yield
+        return is_accelerated and is_plain_fp32(images) and is_unwatched(self)
 
 
-class _AcceleratedTransformer(_Accelerated):
+class _AcceleratedTransformer:
     def __init__(self: Any, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         if _has_fast_backbone(self):
             _accelerate(self)
-
-    def _fast_settings(self, images: Tensor) -> Any:
-        return faster_linear_layers(images) if _has_fast_backbone(self) else nullcontext()
 
 
 @MODELS.register_module()
@@ -129,7 +117,9 @@ class AcceleratedHybridTaskCascade(_AcceleratedRCNN, models.HybridTaskCascade):
 
 @MODELS.register_module()
 class AcceleratedDINO(_AcceleratedTransformer, models.DINO):
-    pass
+    def forward_transformer(self, img_feats: Sequence[Tensor], *others: Any, **options: Any) -> Any:
+        with faster_linear_layers(img_feats[0]):
+            return super().forward_transformer(img_feats, *others, **options)
 
 
 @MODELS.register_module()

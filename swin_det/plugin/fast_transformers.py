@@ -7,10 +7,10 @@ from mmengine.structures import InstanceData
 from torch import Tensor
 
 from swin_det.models.bypass import is_unwatched
-from swin_det.plugin.fast_layers import is_plain_fp32
+from swin_det.plugin.fast_layers import faster_linear_layers, is_plain_fp32
 
 from mmcv.cnn.bricks.transformer import FFN
-from mmdet.models import MaskFormerFusionHead
+from mmdet.models import Mask2FormerHead, MaskFormerFusionHead
 from mmdet.structures.mask import mask2bbox
 
 _HIDDEN_VALUES = 2**21  # of a chunk of tokens, which should stay in cache
@@ -28,6 +28,12 @@ class AcceleratedFFN(FFN):
             return super().forward(x, identity)
         chunks = x.tensor_split(-(-x.shape[1] // tokens), dim=1)
         return torch.cat([FFN.forward(self, chunk) for chunk in chunks], dim=1)
+
+
+class AcceleratedMask2FormerHead(Mask2FormerHead):
+    def forward(self, x: list[Tensor], batch_data_samples: Any) -> Any:  # mmdet's names
+        with faster_linear_layers(x[0]):
+            return super().forward(x, batch_data_samples)
 
 
 class AcceleratedMaskFormerFusionHead(MaskFormerFusionHead):

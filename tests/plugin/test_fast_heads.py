@@ -177,7 +177,7 @@ def transformers(request, monkeypatch):
     monkeypatch.setattr("swin_det.plugin.fast_transformers._HIDDEN_VALUES", 32 * 20)
     monkeypatch.setattr("swin_det.plugin.fast_layers._MIN_MULTIPLY_ADDS", 0)
     cfg = load_config(request.param).model
-    cfg.backbone.update(NARROW, init_cfg=None, drop_path_rate=0)
+    cfg.backbone.update(NARROW, init_cfg=None, drop_path_rate=0, with_cp=True)
     cfg.data_preprocessor.pop("batch_augments", None)
     for node in nested_dicts(cfg):
         small = dict(num_layers=2, feedforward_channels=32, num_queries=20, max_per_img=10)

@@ -169,8 +169,9 @@ def _report_labels(
     """Report the unused label files, and return those that have an unused image of their own."""
     if not spare_labels:
         return []
-    of_background, of_spare = (
-        {stem_of(f.name) for f in each} for each in (background, spare_images)
+    of_background = {stem_of(file.name) for file in background}
+    of_spare, of_labels = (
+        Counter(stem_of(f.name) for f in each) for each in (spare_images, spare_labels)
     )
     of_labelled = {stem_of(Path(image.path).name) for image in images if image.label_file}
     advice = (
@@ -181,7 +182,8 @@ def _report_labels(
     left_out = []
     for file in spare_labels:
         stem = stem_of(file.name)
-        if stem in of_spare and stem not in of_background:
+        # Splits may share names, so a background image may be only a namesake.
+        if of_spare[stem] >= (of_labels[stem] if stem in of_background else 1):
             left_out.append(file)
         elif stem in of_background or (background and stem not in of_labelled):
             problems.error("unused label files beside unlabelled images", names.one(file), advice)
