@@ -30,7 +30,7 @@ sweep: install
 gpu-check:
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'There is no CUDA GPU.')"
 	$(BIN)/python -m pytest tests/ops tests/models -m "" -k "not sm_80 and not inductor and not thousand"
-	$(BIN)/python -m benchmarks 'tiny*' 'changing*' 'mask*' 'peak-2560*' --batch 2 --rounds 3
+	$(BIN)/python -m benchmarks 'tiny*' 'changing*' 'mask-rcnn*' 'dino-infer' 'dino-train' 'peak-2560*' --batch 2 --rounds 3
 	$(BIN)/python -m benchmarks 'tiny*bf16' --batch 2 --rounds 3 --attention triton
 
 lint: install
