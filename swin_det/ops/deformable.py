@@ -172,12 +172,10 @@ class _Attention(torch.autograd.Function):
     @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         value, locations, weights = ctx.saved_tensors
-        table, (wants_value, _, *wants_others) = ctx.table, ctx.needs_input_grad
-        grad, rows = grad.to(table.dtype), table.rows_of(value)
-        grad_locations, grad_weights = (
-            rows.new_empty(locations.shape),
-            rows.new_empty(weights.shape),
-        )
+        table, grad = ctx.table, grad.to(ctx.table.dtype)
+        rows = table.rows_of(value)
+        grad_locations = rows.new_empty(locations.shape)
+        grad_weights = rows.new_empty(weights.shape)
         # [B, Q, heads·levels·points], and that with the four corners' weights
         upper = weights.new_empty(weights.flatten(2).shape, dtype=table.index_type)
         shares = rows.new_empty(*upper.shape, 4)
@@ -186,19 +184,14 @@ class _Attention(torch.autograd.Function):
             own_weights = weights[:, queries].flatten(2).to(table.dtype)
             upper[:, queries] = samples.upper
             shares[:, queries] = torch.stack(samples.corner_weights(own_weights), -1)
-            if any(wants_others):
-                slopes, sampled = _sample_gradients(grad[:, queries], rows, samples, table)
-                grad_weights.flatten(2)[:, queries] = sampled
-                by_place = torch.stack([each.mul_(own_weights) for each in slopes], -1).flatten(2)
-                torch.mul(
-                    by_place, samples.steepness(table), out=grad_locations.flatten(2)[:, queries]
-                )
-        grad_value = _value_gradient(grad, upper, shares, table) if wants_value else None
-        return (
-            grad_value,
-            None,
-            *((grad_locations, grad_weights) if any(wants_others) else (None, None)),
-        )
+            slopes, sampled = _sample_gradients(grad[:, queries], rows, samples, table)
+            grad_weights.flatten(2)[:, queries] = sampled
+            by_place = torch.stack([each.mul_(own_weights) for each in slopes], -1).flatten(2)
+            grad_locations.flatten(2)[:, queries] = by_place.mul_(samples.steepness(table))
+        grad_value = None
+        if ctx.needs_input_grad[0]:
+            grad_value = _value_gradient(grad, upper, shares, table)
+        return grad_value, None, grad_locations, grad_weights
 
 
 def _sample_gradients(

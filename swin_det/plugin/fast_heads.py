@@ -103,9 +103,8 @@ class _FastBoxes:
                 return super().forward(x)  # type: ignore[misc]
             convs, (first, *others) = self.shared_convs, self.shared_fcs
             rows = convs[0].conv(x).contiguous(memory_format=torch.channels_last)
-            for module, layer in zip(
-                convs, [*(each.conv for each in convs[1:]), first], strict=True
-            ):
+            following = [*(module.conv for module in convs[1:]), first]
+            for module, layer in zip(convs, following, strict=True):
                 rows = lean_conv.norm_relu_layer(rows, module.norm, layer)
             rows = self.relu(rows)
             for layer in others:
@@ -115,26 +114,27 @@ class _FastBoxes:
     def _is_a_stack_of_batch_norms(self: Any, maps: Tensor) -> bool:
         """Return whether it is training Cascade's head: convolutions, each with a batch norm and a
         ReLU, then linear layers that both outputs share."""
-        convs, branches = (
-            self.shared_convs,
-            (self.cls_convs, self.cls_fcs, self.reg_convs, self.reg_fcs),
-        )
+        convs = self.shared_convs
+        branches = (self.cls_convs, self.cls_fcs, self.reg_convs, self.reg_fcs)
         is_shared = convs and self.shared_fcs and not any(branches) and not self.with_avg_pool
         if not (is_shared and self.with_cls and self.with_reg and torch.is_grad_enabled()):
             return False
         layers: list[tuple[nn.Module, Any]] = [(self.shared_fcs[0], nn.Linear)]
         for module in convs:
-            norm = getattr(module, "norm", None)
-            if not (isinstance(norm, _BatchNorm) and type(norm).__name__ in _PLAIN_NORMS):
-                return False
-            is_usual = norm.training and norm.affine and norm.track_running_stats and norm.momentum
-            if not (
-                is_usual and module.order == ("conv", "norm", "act") and module.with_activation
-            ):
+            if not _trains_a_plain_batch_norm(module):
                 return False
             layers += [(module, ConvModule), (module.conv, AcceleratedConv2d)]
-            layers += [(norm, type(norm)), (module.activate, nn.ReLU)]
+            layers += [(module.norm, type(module.norm)), (module.activate, nn.ReLU)]
         return may_bypass(maps, layers) and convs[0].conv.takes_winograd(maps)
+
+
+def _trains_a_plain_batch_norm(module: Any) -> bool:
+    """Return whether a `ConvModule` has one, between its convolution and its activation."""
+    norm = getattr(module, "norm", None)
+    if not (isinstance(norm, _BatchNorm) and type(norm).__name__ in _PLAIN_NORMS):
+        return False
+    is_usual = norm.training and norm.affine and norm.track_running_stats and bool(norm.momentum)
+    return is_usual and module.order == ("conv", "norm", "act") and module.with_activation
 
 
 class AcceleratedConvFCBBoxHead(_FastBoxes, ConvFCBBoxHead):

@@ -1,5 +1,6 @@
 """The slow parts of DINO and Mask2Former, computed faster on a CPU. See `fast_heads.py`."""
 
+from math import ceil
 from typing import Any
 
 import torch
@@ -21,13 +22,14 @@ class AcceleratedFFN(FFN):
         """[B, tokens, C] to the same, a chunk of tokens at a time unless they draw dropout."""
         tokens = max(_HIDDEN_VALUES // self.feedforward_channels, 1)
         is_large = x.ndim == 3 and x.shape[1] > tokens and identity is None
-        drops = self.training and any(
-            getattr(m, "p", 0) or getattr(m, "drop_prob", 0) for m in self.modules()
-        )
-        if drops or not (is_large and is_plain_fp32(x) and is_unwatched(self)):
+        if not (is_large and is_plain_fp32(x) and is_unwatched(self)) or self._draws_dropout():
             return super().forward(x, identity)
-        chunks = x.tensor_split(-(-x.shape[1] // tokens), dim=1)
+        chunks = x.tensor_split(ceil(x.shape[1] / tokens), dim=1)
         return torch.cat([FFN.forward(self, chunk) for chunk in chunks], dim=1)
+
+    def _draws_dropout(self) -> bool:
+        rates = (getattr(layer, name, 0) for layer in self.modules() for name in ("p", "drop_prob"))
+        return self.training and any(rates)
 
 
 class AcceleratedMask2FormerHead(Mask2FormerHead):
