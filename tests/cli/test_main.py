@@ -106,7 +106,9 @@ def test_doctors_benchmark_recommends_only_what_is_right(is_broken, monkeypatch,
     monkeypatch.setattr("swin_det.diagnostics.benchmark._TIMED_ON_CPU", (1, 3, 32, 32))
     monkeypatch.setattr("swin_det.ops.triton_attention._HAS_TRITON", False)
     if is_broken:
-        monkeypatch.setattr("swin_det.models.fast_block.scale_branch", lambda branch, _: 2 * branch)
+        monkeypatch.setattr(
+            "swin_det.models.fast_block._add", lambda tokens, branch, _: tokens + 2 * branch
+        )
     assert main(["doctor", "--benchmark", "--device", "cpu"]) == 0
     output = capsys.readouterr().out
     assert "Not triton: Triton is not installed." in output

@@ -89,7 +89,10 @@ def test_every_command_scores_the_same_images(trained, shapes, tmp_path, capsys)
     frozen = ["--cfg-options", "optim_wrapper.optimizer.lr=0", f"load_from={trained[0]}/last.pth"]
     arguments = ["train", "demo", "--epochs=1", f"--work-dir={checkpoint.parent}", *flags, *frozen]
     assert main(arguments) == 0
-    assert "Validation: 6 images" in capsys.readouterr().out
+    # How many it takes to cover the classes depends on what the model found.
+    held_out = len(paths(splits_of(more)[1]))
+    assert 0 < held_out < len(photos)
+    assert f"Validation: {5 + held_out} images" in capsys.readouterr().out
     scores = json.loads(checkpoint.with_name("metrics.json").read_text())
     assert scores["coco/bbox_mAP_50"] > 0.3
     for data in (None, [shapes, more]):
