@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -55,6 +56,14 @@ def train_early(request, quick_set_up):
     is_needed = any("trained" in item.fixturenames for item in request.session.items)
     if is_needed and os.environ.get("PYTEST_XDIST_WORKER") == "gw0":
         request.getfixturevalue("trained")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def hear_ctrl_c():
+    """A shell's background job starts with SIGINT ignored, and some tests send it."""
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, earlier)
 
 
 @pytest.fixture(autouse=True)
