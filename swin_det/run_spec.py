@@ -48,6 +48,16 @@ class Start(NamedTuple):
     replaces_model: bool = False  # else only its anchors and box coding are taken
 
 
+Flip = tuple[int, ...]  # the image's axes to reverse: (1,) swaps left and right
+
+
+class View(NamedTuple):
+    """One way to resize an image for test-time augmentation, and the mirrors to do it on."""
+
+    resizing: tuple[dict[str, Any], ...]  # a test pipeline's steps between loading and packing
+    flips: tuple[Flip, ...]
+
+
 @dataclass(frozen=True)
 class RunSpec:
     """A field at its default leaves the config as it is. A flag's field has the flag's name."""
@@ -58,6 +68,7 @@ class RunSpec:
     category_ids: tuple[tuple[str, Id], ...] = ()  # of the training data, by class name
     hold_out: HoldOut | None = None
     trained_on: Identity | None = None
+    data_folders: tuple[str, ...] = ()  # those of `--data`
     image_size: tuple[int, int] | None = None  # the long and the short side
     tile: int | None = None
     value_range: ValueRange | None = None  # of images with over 8 bits
@@ -91,7 +102,10 @@ class RunSpec:
     val_interval: int | None = None
     amp: bool = False
     auto_scale_lr: bool = False
-    tensorboard: bool = False
+    log: tuple[str, ...] = ()
+    split: str | None = None
+    tta: bool = False
+    views: tuple[View, ...] = ()  # those of `tta`
     scorer: str | None = None
     mmdet_draws_to: Path | None = None  # for `--show-dir`, where our metric does not score
     has_rle_masks: bool = False
@@ -117,12 +131,13 @@ class RunSpec:
         saved = {name: getattr(self, name) for name in _SAVED_AS_THEY_ARE}
         saved["hold_out"] = self.hold_out._asdict() if self.hold_out else None
         saved["trained_on"] = self.trained_on._asdict() if self.trained_on else None
-        return saved | dict(given=sorted(self.given))
+        return saved | dict(given=sorted(self.given), data_folders=self.data_folders)
 
     @classmethod
     def from_saved(cls, saved: Mapping[str, Any]) -> "RunSpec":
         return cls(
             given=frozenset(saved["given"]),
+            data_folders=tuple(saved.get("data_folders", ())),
             hold_out=HoldOut(**saved["hold_out"]) if saved["hold_out"] else None,
             trained_on=Identity(**saved["trained_on"]) if saved["trained_on"] else None,
             **{name: saved[name] for name in _SAVED_AS_THEY_ARE},

@@ -46,6 +46,7 @@ def add_predict(parser: ArgumentParser) -> None:
     add("--tile", type=int, metavar="SIZE", help=text)
     text = "merge the tiles with one pass over the whole image, for objects larger than a tile"
     add("--whole-image", action="store_true", help=text)
+    flags.add_tta(parser)
     add("--batch-size", type=flags.count, metavar="N", help="default: 4 on a GPU, else 1")
     flags.add_device(parser)
     flags.add_max_detections(parser)

@@ -44,10 +44,15 @@ def _benchmark(device: str | None) -> None:
 
 
 def add_info(parser: ArgumentParser) -> None:
-    """Show shapes, parameters and multiply-adds by stage."""
-    flags.add_config(parser)
-    flags.add_image_size(parser, "default: 1280 800, as in the published figures")
-    parser.add_argument("--plots", type=Path, metavar="DIR", help="draw windows, masks and biases")
+    """Show shapes, parameters and multiply-adds by stage, and the speed."""
+    add = parser.add_argument
+    add("source", metavar="MODEL", help="a config or a checkpoint, by its path or its name")
+    text = "default: the --image-size of training, or else 1280 800, as in the published figures"
+    flags.add_image_size(parser, text)
+    add("--plots", type=Path, metavar="DIR", help="draw windows, masks and biases")
+    add("--speed", action="store_true", help="time the whole detector, one image at a time")
+    flags.add_device(parser)
+    flags.add_config_option(parser)
     flags.add_json(parser)
 
 
@@ -55,11 +60,14 @@ def run_info(as_json: bool, **options: Any) -> None:
     from swin_det.diagnostics.info import info
 
     with redirect_stdout(sys.stderr):  # mmengine logs to standard output
-        summary = info(**options)
+        summary, speed = info(**options)
     if as_json:
-        print(json.dumps(asdict(summary), indent=2))
-    else:
-        _print_tables(summary)
+        print(json.dumps(asdict(summary) | (asdict(speed) if speed else {}), indent=2))
+        return
+    _print_tables(summary)
+    if speed is not None:
+        print(f"Latency: {speed.latency_ms:.0f} ms. Frames a second (FPS): {speed.fps:.3g}.")
+        print(f"Timed on {speed.device}, on {speed.images}; {speed.objects:.0f} objects in each.")
 
 
 def _print_tables(summary: Any) -> None:

@@ -3,7 +3,7 @@
 from argparse import SUPPRESS, Action, ArgumentParser, ArgumentTypeError
 from typing import Any
 
-from swin_det.constants import SCORERS
+from swin_det.constants import SCORERS, SPLITS
 
 
 def add_config(parser: ArgumentParser) -> None:
@@ -39,6 +39,16 @@ def add_scorer(parser: ArgumentParser) -> None:
 def add_max_detections(parser: ArgumentParser) -> None:
     text = "the most objects to keep and to score in one image"
     parser.add_argument("--max-detections", type=count, metavar="N", help=text)
+
+
+def add_split(parser: ArgumentParser) -> None:
+    text = "the images to score; default: val, or test in data that has no val"
+    parser.add_argument("--split", choices=SPLITS, help=text)
+
+
+def add_tta(parser: ArgumentParser) -> None:
+    text = "test-time augmentation: merge mirrored and rescaled views, in six times the time"
+    parser.add_argument("--tta", action="store_true", help=text)
 
 
 def add_device(parser: ArgumentParser) -> None:

@@ -20,6 +20,7 @@ def add_eval(parser: ArgumentParser) -> None:
     text = "score on the images that `train --data DIR` validates on; repeat it as there"
     add("--data", action="append", metavar="DIR", help=text)
     add("--val-file", metavar="FILE", help="the labels to score against, if another split")
+    flags.add_split(parser)
     flags.add_images(parser)
     flags.add_scorer(parser)
     flags.add_max_detections(parser)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from io import TextIOWrapper
 
 from swin_det import __version__
-from swin_det.cli import detectors, diagnostics, labels, runs
+from swin_det.cli import comparing, detectors, diagnostics, labels, runs
 from swin_det.compat.imports import MissingLibraryError, explaining_missing_libraries
 from swin_det.errors import InputError, MissingOpError, RunError, Stopped
 
@@ -21,12 +21,14 @@ _COMMANDS: dict[str, tuple[Callable[[ArgumentParser], None], Callable[..., None]
     train=(runs.add_train, runs.run_train),
     test=(runs.add_test, runs.run_test),
     eval=(labels.add_eval, labels.run_eval),
+    compare=(comparing.add_compare, comparing.run_compare),
     check=(labels.add_check, labels.run_check),
     predict=(detectors.add_predict, detectors.run_predict),
     export=(detectors.add_export, detectors.run_export),
     doctor=(diagnostics.add_doctor, diagnostics.run_doctor),
     convert=(detectors.add_convert, detectors.run_convert),
     info=(diagnostics.add_info, diagnostics.run_info),
+    run=(runs.add_run, runs.run_run),
 )
 _FAILURE, _USER_MISTAKE, _SIGNALLED = 1, 2, 128
 _SECONDS_FOR_FIRST_PROCESS = 10

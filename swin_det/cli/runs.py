@@ -1,15 +1,17 @@
-"""The commands that run a model over a data set: `demo`, `train` and `test`."""
+"""The commands that run a model over a data set: `demo`, `train`, `test`, and `run` for scripts."""
 
 import os
 import shlex
-from argparse import ArgumentParser
+import traceback
+from argparse import REMAINDER, ArgumentParser
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from swin_det.cli import flags
 from swin_det.cli.printing import print_scores
-from swin_det.errors import printable
+from swin_det.constants import LOGGERS
+from swin_det.errors import InputError, RunError, printable
 
 
 def add_demo(parser: ArgumentParser) -> None:
@@ -40,7 +42,9 @@ def add_train(parser: ArgumentParser) -> None:
     text = "train on crops of this side at the images' own scale, and validate in tiles"
     add("--tile", type=flags.count, metavar="SIZE", help=text)
     add("--no-flip", action="store_true", help="never mirror images, as left and right matter")
-    add("--tensorboard", action="store_true", help="also log to TensorBoard")
+    text = "also log to these; each needs the extra of its name"
+    add("--log", nargs="+", action="extend", choices=LOGGERS, default=[], help=text)
+    add("--tensorboard", action="store_true", help="the same as --log tensorboard")
     add("--epochs", type=flags.count, metavar="N", help="scales the learning rate schedule too")
     add("--accumulate", type=flags.count, metavar="N", help="accumulate gradients over N batches")
     add("--seed", type=flags.seed, metavar="N", help="default: random, and logged")
@@ -63,6 +67,8 @@ def add_test(parser: ArgumentParser) -> None:
     # With one argument, `evaluate` takes it for the checkpoint. nargs="?" would refuse a flag
     # between the two.
     flags.add_checkpoint(parser).required = False
+    flags.add_split(parser)
+    flags.add_tta(parser)
     parser.add_argument("--show-dir", metavar="DIR", help="draw ground truth beside predictions")
     parser.add_argument("--out", metavar="FILE.pkl", help="save the predictions as mmdet does")
 
@@ -73,13 +79,32 @@ def run_test(**options: Any) -> None:
     _run_job(evaluate, **options)
 
 
+def add_run(parser: ArgumentParser) -> None:
+    """Run a Python script, or one of mmdet's tools, with the plugin loaded first."""
+    text = "a file, or the name of a tool, such as test or analyze_logs"
+    parser.add_argument("script", metavar="SCRIPT", help=text)
+    parser.add_argument("arguments", nargs=REMAINDER, metavar="ARGS").required = False
+
+
+def run_run(script: str, arguments: list[str]) -> None:
+    from swin_det.engine.scripts import find_script, run_script
+
+    path = find_script(script)
+    try:
+        run_script(path, arguments)
+    except (OSError, InputError, RunError) as error:  # the place in the script is what helps
+        traceback.print_exc()
+        raise SystemExit(1) from error
+
+
 def _run_job(job: Callable[..., Any], local_rank: object, **options: Any) -> None:
     from mmengine.dist import is_distributed, is_main_process
     from torch.distributed import destroy_process_group
 
     metrics = job(**options)
     if is_main_process():
-        print_scores(metrics)
+        if any(value is not None for value in metrics.values()):
+            print_scores(metrics)
         for line in getattr(metrics, "summary", ()):
             print(printable(line))
     if is_distributed():

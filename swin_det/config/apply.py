@@ -78,8 +78,8 @@ def _set_switches(cfg: Config, spec: RunSpec) -> None:
         if "base_batch_size" not in (cfg.get("auto_scale_lr") or {}):
             raise InputError("--auto-scale-lr needs auto_scale_lr.base_batch_size in the config.")
         cfg.auto_scale_lr.enable = True
-    if spec.tensorboard:
-        runtime.add_tensorboard(cfg)
+    for logger in spec.log:
+        runtime.add_logger(cfg, logger)
 
 
 def _meet_requirements(cfg: Config, spec: RunSpec) -> None:
@@ -89,6 +89,8 @@ def _meet_requirements(cfg: Config, spec: RunSpec) -> None:
             pixels.set_value_range(cfg, phase, spec.value_range)
         if spec.tile is not None:
             pixels.set_tile(cfg, phase, spec.tile)
+        if spec.views:
+            pixels.give_whole_images(cfg, phase)
     data.set_scoring(cfg, scorer=spec.scorer, max_detections=spec.scored_detections)
     if spec.classes is not None:
         classes.follow_class_order(cfg, spec.classes)

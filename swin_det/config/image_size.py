@@ -17,9 +17,9 @@ _LONG_SIDES = {"max_size", "random_size_range"}
 
 def rounded_size(cfg: Config, size: tuple[int, int]) -> tuple[int, int]:
     """Return the long and the short side, rounded up to what the config's neck needs."""
-    if (before := test_scale(cfg)) is None:
+    if test_scale(cfg) is None:
         raise InputError("--image-size needs a config whose test pipeline resizes to a scale.")
-    stride = _stride_of_canvas(cfg.model, before)
+    stride = canvas_stride(cfg)
     return max(size) + pad_amount(max(size), stride), min(size) + pad_amount(min(size), stride)
 
 
@@ -28,7 +28,11 @@ def set_image_size(cfg: Config, size: tuple[int, int]) -> None:
     long_side, short_side = rounded_size(cfg, size)
     before = test_scale(cfg)
     assert before is not None
-    _refuse_fixed_anchors(cfg.model)
+    if anchors := fixed_anchors(cfg.model):
+        raise InputError(
+            f"--image-size cannot scale this model's {anchors}, whose anchors are laid out for one "
+            "size. Change the sizes and the anchors in the config."
+        )
     scaling = _Scaling(long_side / max(before), short_side / min(before), before[0] == before[1])
     for step in {id(step): step for step in _steps(cfg)}.values():
         scaling.apply(step)
@@ -42,26 +46,27 @@ def test_scale(cfg: Config) -> tuple[int, int] | None:
 def _steps(cfg: Config) -> Iterator[dict[str, Any]]:
     loaders = [cfg.get(f"{phase}_dataloader") for phase in ("train", "val", "test")]
     switched = [hook.get("switch_pipeline") for hook in nested_dicts(cfg.get("custom_hooks"))]
-    return nested_dicts([*loaders, *switched, cfg.model.get("data_preprocessor")])
+    others = [cfg.get("tta_pipeline"), cfg.model.get("data_preprocessor")]
+    return nested_dicts([*loaders, *switched, *others])
 
 
-def _refuse_fixed_anchors(model: Any) -> None:
+def fixed_anchors(model: Any) -> str | None:
+    """Return the type of the model's anchors, if they are laid out for one image size."""
     for anchors in filter(None, (node.get("anchor_generator") for node in nested_dicts(model))):
         if anchors.get("centers") or type_name(anchors).endswith("SSDAnchorGenerator"):
-            raise InputError(
-                f"--image-size cannot scale this model's {type_name(anchors)}, whose anchors are "
-                "laid out for one size. Change the sizes and the anchors in the config."
-            )
+            return type_name(anchors)
+    return None
 
 
-def _stride_of_canvas(model: Any, scale: tuple[int, int]) -> int:
+def canvas_stride(cfg: Config) -> int:
     """Return what the sides must stay multiples of. An FPN takes maps of any size. Other necks
     double theirs, and rely on a square canvas that their coarsest stride divides."""
+    model, scale = cfg.model, test_scale(cfg)
     neck = next(nested_dicts(model.get("neck")), None)
     listed = (node.get("strides") for node in nested_dicts(model))
     strides = [n for each in listed if isinstance(each, list | tuple) for n in each]
     stride = max([_BACKBONE_STRIDE, *(n for n in strides if isinstance(n, int))])
-    has_canvas = scale[0] == scale[1] and scale[0] % stride == 0
+    has_canvas = scale and scale[0] == scale[1] and scale[0] % stride == 0
     return stride if has_canvas and neck and type_name(neck) != "FPN" else 1
 
 

@@ -23,10 +23,17 @@ def is_config(source: str | Path) -> bool:
     return is_shipped or Path(source).suffix in (".py", ".json", ".yaml", ".yml")
 
 
+def is_checkpoint(source: str | Path) -> bool:
+    """Return whether it is a published detector's name, an address, or a file of weights."""
+    is_named = find_published(source) is not None or "://" in str(source)
+    return is_named or Path(source).suffix in _CHECKPOINT_SUFFIXES
+
+
 def load_config(path_or_name: str | Path) -> Config:
     shipped = {path.stem: path for path in sorted(CONFIGS.glob("*.py"))}
     path = Path(path_or_name).expanduser()
-    if (published := find_published(path_or_name)) or path.suffix in _CHECKPOINT_SUFFIXES:
+    if is_checkpoint(path_or_name):
+        published = find_published(path_or_name)
         its_config = f" Its config is {published.config}." if published else ""
         raise InputError(
             f"{path_or_name} is a checkpoint, and a config is wanted here.{its_config} To train "

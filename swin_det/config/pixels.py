@@ -72,13 +72,25 @@ def set_value_range(cfg: Config, phase: str, value_range: ValueRange) -> None:
 
 
 def set_tile(cfg: Config, phase: str, side: int) -> None:
+    for dataset in _with_our_reader(cfg, phase, "--tile"):
+        dataset["tile"] = side
+
+
+def give_whole_images(cfg: Config, phase: str) -> None:
+    """Have the data sets leave all resizing to the predictor."""
+    for dataset in _with_our_reader(cfg, phase, "--tta"):
+        dataset["whole_images"] = True
+
+
+def _with_our_reader(cfg: Config, phase: str, flag: str) -> list[dict[str, Any]]:
+    """Return the phase's data sets, and refuse `flag` if one reads its images in another way."""
     for dataset in datasets_of(cfg, phase):
         first = (dataset.get("pipeline") or [{}])[0]
         is_ours = dataset["type"] == "NamedCocoDataset" and type_name(first) == "LoadImageFromFile"
         has_other_reader = first.get("backend_args") or first.get("ignore_empty")
         if not is_ours or has_other_reader or takes_raw_files(cfg):
             raise InputError(
-                "--tile needs local data in a format that --data reads, and a pipeline that starts "
-                "with LoadImageFromFile, in colour or grey."
+                f"{flag} needs local data in a format that --data reads, and a pipeline that "
+                "starts with LoadImageFromFile, in colour or grey."
             )
-        dataset["tile"] = side
+    return datasets_of(cfg, phase)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any, cast
 
 from mmengine.config import Config
 
@@ -61,20 +62,26 @@ def read_training_data(
 
 
 def read_test_data(cfg: Config, flags: RunSpec, source: Source, trained: RunSpec) -> RunData:
-    """Read the labels to score on. Of a file that training divided, those are the held-out ones."""
+    """Read the labels to score on. Of a file that training divided, those are the held-out ones,
+    or the others for `--split train`."""
     notes, given = Notes(), dict[Phase, Split]()
     with_options = apply(cfg, RunSpec(overrides=flags.overrides))
     leniency = Leniency(source.skip_missing, takes_raw_files(with_options))
     if source:
-        location, is_only_split = source.for_testing()
+        location, is_only_split = source.for_testing(flags.split)
+        if location.part and not location.sets and trained.hold_out:
+            location = location._replace(covers_classes=trained.hold_out.covers_classes)
         (split,) = read_splits([location], leniency)
         if location.sets or format_of(location.file) is not coco:  # else it names all it has
             _account_for(source, [split], notes)
-        if held_out := _held_out_of(split, trained):
+        if flags.split != "train" and (held_out := _held_out_of(split, trained)):
             notes.info("Training divided this file, so only the images that it held out count.")
+            split = held_out
         elif is_only_split:
             notes.warn(f"All images of {location.file} are scored, even any that were trained on.")
-        given["test"] = held_out or split
+        given["test"] = split
+    elif "test" in flags.data:
+        (given["test"],) = read_splits([flags.data["test"]], leniency)
     locations = {phase: split.location for phase, split in given.items()}
     draft = apply(cfg, RunSpec(data=locations, overrides=flags.overrides))
     data = _read(draft, ("test",), source, given, leniency, notes)
@@ -82,6 +89,19 @@ def read_test_data(cfg: Config, flags: RunSpec, source: Source, trained: RunSpec
         if _was_trained_on(split.annotations, trained):
             notes.warn(f"The checkpoint was trained on the images of {split.location.file}.")
     return data
+
+
+def stated_split(config: Any, split: str) -> Location:
+    """Return where a config, or a checkpoint's, has the data for `--split` without `--data`."""
+    places = locations_of(config, cast(Phase, split))
+    is_validation = split == "test" and places == locations_of(config, "val")
+    if len(places) != 1 or is_validation:
+        raise InputError(f"The config names no single {split} split. Give its set with --data DIR.")
+    if not on_disk(places[0].file)[0].exists():
+        raise InputError(
+            f"The {split} split's labels, {places[0].file}, are gone. Give --data DIR."
+        )
+    return places[0]
 
 
 def _account_for(source: Source, splits: Iterable[Split], notes: Notes) -> None:

@@ -11,6 +11,9 @@ from swin_det.config_dicts import nested_dicts, type_name
 _MOST_WORKERS_FOR_CPU, _MOST_WORKERS_FOR_GPU = 2, 8  # a CPU's steps need the cores themselves
 _OUR_HOOK, _MMENGINES_HOOK = "LastAndBestHook", "CheckpointHook"
 _WHEN_TO_SAVE = {"interval", "by_epoch"}
+_BACKENDS = dict(
+    tensorboard="TensorboardVisBackend", wandb="WandbVisBackend", mlflow="MLflowVisBackend"
+)
 
 
 class Machine(NamedTuple):
@@ -34,10 +37,11 @@ def set_workers(cfg: Config, workers: int) -> None:
             loader["persistent_workers"] = bool(workers and loader.get("persistent_workers"))
 
 
-def add_tensorboard(cfg: Config) -> None:
+def add_logger(cfg: Config, name: str) -> None:
+    """Add a back end, unless the config has one of that kind, with options of its own."""
     backends = list((cfg.get("visualizer") or {}).get("vis_backends") or [])
-    if not any(backend["type"] == "TensorboardVisBackend" for backend in backends):
-        backends.append(dict(type="TensorboardVisBackend"))
+    if _BACKENDS[name] not in map(type_name, backends):
+        backends.append(dict(type=_BACKENDS[name]))
         cfg.merge_from_dict({"visualizer.vis_backends": backends})
 
 

@@ -23,10 +23,10 @@ from swin_det.weights.fitting import describe_mismatch
 from swin_det.weights.layouts import find_swin, swin_prefixes, with_prefix
 from swin_det.weights.zoo import AUTHORS
 
-_SAVED_PARTS = ("model", "test_dataloader", "val_dataloader")
+_SAVED_PARTS = ("model", "test_dataloader", "val_dataloader", "tta_pipeline")
 _META_KEYS = ("img_id", "img_path", "ori_shape", "img_shape", "scale_factor")
 _COCO_VAL = dict(ann_file="annotations/instances_val2017.json", data_prefix=dict(img="val2017/"))
-_RESIZING = ("Resize", "FixScaleResize", "FixShapeResize", "Pad", "RandomCenterCropPad")
+RESIZING_STEPS = ("Resize", "FixScaleResize", "FixShapeResize", "Pad", "RandomCenterCropPad")
 # These would load other files, or build from another package's registry.
 _OUTSIDE_REFERENCES = ("_scope_", "init_cfg", "pretrained")
 
@@ -82,6 +82,7 @@ def testing_config(checkpoint: Checkpoint) -> Config:
         default_scope="mmdet",
         auto_workers=2,
         model=model,
+        tta_pipeline=own.get("tta_pipeline"),  # vetted if it is used
         test_cfg=dict(type="TestLoop"),
         test_dataloader=dict(dataset=dataset, sampler=sampler, batch_size=1, num_workers=2),
         test_evaluator=dict(
@@ -128,7 +129,7 @@ def allowed_types() -> frozenset[str]:
 
 def _require_allowed(model: Any, resizing: list[Any], source: str) -> None:
     typed = [node for node in nested_dicts(model) if "type" in node]
-    refused = [step for step in resizing if type_name(step) not in _RESIZING]
+    refused = [step for step in resizing if type_name(step) not in RESIZING_STEPS]
     refused += [node for node in typed if type_name(node) not in allowed_types()]
     if refused:
         raise InputError(

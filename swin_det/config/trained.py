@@ -18,6 +18,8 @@ from swin_det.config.loading import is_config, load_config
 from swin_det.config.runtime import Machine, options_without_effect
 from swin_det.config.saved import testing_config, vetted_config
 from swin_det.config.start import describe_misfit
+from swin_det.config.views import views_of
+from swin_det.config_dicts import nested_dicts, type_name
 from swin_det.data.labels.splits import RunData
 from swin_det.errors import InputError, Notes
 from swin_det.plugin.metric import is_standard_coco
@@ -77,7 +79,8 @@ def resolve_predicting(cfg: Config, flags: RunSpec, checkpoint: Checkpoint) -> R
     value_range = pixels.value_range_in(apply(cfg, RunSpec(overrides=flags.overrides)), "test")
     if saved.value_range and not flags.overrides.sets("value_range"):
         value_range = saved.value_range
-    return replace(flags, tile=saved.tile, value_range=value_range, category_ids=saved.category_ids)
+    spec = replace(flags, tile=saved.tile, value_range=value_range, no_flip=saved.no_flip)
+    return replace(spec, category_ids=saved.category_ids)
 
 
 def resolve_testing(
@@ -114,6 +117,8 @@ def resolve_testing(
         notes.info(f"Scoring at image size {max(size)}x{min(size)}.")
     if spec.tile:
         notes.info(f"Scoring in tiles of {spec.tile} pixels, as in training.")
+    if spec.tta:
+        spec = _with_views(draft, spec, notes)
     notes += data.notes
     notes.warn(limits.describe_limit(draft.model, limits.most_objects_in(splits, spec.tile)))
     images = (image for split in splits for image in split.annotations.images)
@@ -125,6 +130,18 @@ def resolve_testing(
         )
     notes.warn(*options_without_effect(draft))
     return spec, notes
+
+
+def _with_views(draft: Config, spec: RunSpec, notes: Notes) -> RunSpec:
+    spec = replace(spec, views=views_of(draft, spec.no_flip))
+    metrics = [type_name(node) for node in nested_dicts(draft.test_evaluator) if "type" in node]
+    if others := [name for name in metrics if name != "NamedCocoMetric"]:
+        raise InputError(f"--tta gives boxes and masks for COCO's metric, not for {others[0]}.")
+    count = sum(len(view.flips) for view in spec.views)
+    whose = " of the config's tta_pipeline" if draft.get("tta_pipeline") else ""
+    unmirrored = " None is mirrored, as training had --no-flip." if spec.no_flip else ""
+    notes.info(f"Test-time augmentation merges {count} views{whose}.{unmirrored}")
+    return spec
 
 
 def choose_start(cfg: Config, spec: RunSpec, checkpoint: Checkpoint) -> tuple[Start, str]:

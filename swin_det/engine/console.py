@@ -25,6 +25,7 @@ _FILE_ONLY = (
     '"HardDiskBackend" is the alias',
     "Exp name:",
     "Advance dataloader",
+    "Please make sure that the mlflow server is running",  # said of a local store too
     "Resumed iteration number is not divisible",  # ours count within the epoch
 )
 _PROGRESS = ("Epoch(", "Iter(")

@@ -3,13 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from swin_det.constants import CONFIGS
+from swin_det.constants import CONFIGS, LAST
 from swin_det.data.shapes import write_shapes
 from swin_det.engine.evaluate import evaluate
 from swin_det.engine.train import train
 from swin_det.evaluation.coco import Metrics
 from swin_det.files import writing_to
-from swin_det.plugin.checkpointer import LAST
 
 PICTURES = "predictions"
 _TRAIN_IMAGES, _VAL_IMAGES = 320, 40

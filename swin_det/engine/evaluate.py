@@ -11,10 +11,12 @@ from mmengine.dist import is_main_process
 from swin_det.config.apply import apply
 from swin_det.config.classes import COCO_NAMES
 from swin_det.config.loading import default_work_dir, require_keys
-from swin_det.config.reading import read_test_data
+from swin_det.config.reading import read_test_data, stated_split
+from swin_det.config.settings import Origin
 from swin_det.config.trained import read_detector, resolve_testing, trained_config
-from swin_det.constants import DEFAULT_SCORE
+from swin_det.constants import DEFAULT_SCORE, SPLITS
 from swin_det.data.labels.source import DataFlag, DataSource, source_of
+from swin_det.engine.outcome import Outcome, save_results
 from swin_det.engine.process import lock_work_dir, running_on, this_machine
 from swin_det.engine.runner import SwinDetRunner
 from swin_det.engine.scoring_loops import DumpResults
@@ -38,9 +40,11 @@ def evaluate(
     *,
     data: DataFlag = None,
     val_file: str | Path | None = None,
+    split: str | None = None,
     images: str | Path | None = None,
     skip_missing: bool = False,
     image_size: tuple[int, int] | None = None,
+    tta: bool = False,
     batch_size: int | None = None,
     work_dir: str | Path | None = None,
     show_dir: str | Path | None = None,
@@ -52,11 +56,13 @@ def evaluate(
     cfg_options: Mapping[str, Any] | None = None,
     launcher: str = "none",
 ) -> Metrics:
-    """Score on the validation split, and return the metrics. The arguments are the flags of
+    """Score a split of the data, and return the metrics. The arguments are the flags of
     `swin-det test`. The classes, and any `--image-size` of training, come from the checkpoint,
     which needs no config: `evaluate("best.pth")`."""
     if out is not None and Path(out).suffix not in (".pkl", ".pickle"):
         raise InputError(f"--out writes a pickle, as mmdet does, so {out} must end in .pkl.")
+    if split not in (None, *SPLITS):
+        raise InputError(f"The split is one of {', '.join(SPLITS)}, not {split!r}.")
     if checkpoint is None:
         config, checkpoint = None, config
     if checkpoint is None:
@@ -67,7 +73,9 @@ def evaluate(
     )
     flags = RunSpec.of_flags(
         cfg_options,
+        split=split,
         image_size=image_size,
+        tta=tta,
         batch_size=batch_size,
         amp=amp,
         scorer=scorer,
@@ -75,10 +83,15 @@ def evaluate(
     )
     with running_on(device, launcher) as held:
         if source:
-            source.for_testing()  # before a download, as it may be wrong
+            source.for_testing(split)  # before a download, as it may be wrong
         trained = read_detector(checkpoint)
         cfg = trained_config(trained, config)
         require_keys(cfg, "test_dataloader", "test_cfg", "test_evaluator")
+        if not source and split == "test" and config is None and trained.spec.data_folders:
+            source = source_of(trained.spec.data_folders, DataSource(skip_missing=skip_missing))
+        elif not source and split in ("train", "test"):
+            stated = cfg if config is not None else trained.config
+            flags = replace(flags, data={"test": stated_split(stated, split)})
         if work_dir:
             folder = Path(work_dir).expanduser()
         else:  # apart from the training run's files, whose metrics.json and config it would replace
@@ -90,13 +103,17 @@ def evaluate(
         spec, notes = resolve_testing(cfg, flags, run_data, trained, machine, show_dir)
         held.enter_context(lock_work_dir(folder, launcher))
         runner = SwinDetRunner.prepare(cfg, spec, run_data, trained, notes)
-        published = trained.published
+        published, origin = trained.published, Origin.of(trained)
         del trained  # so that its tensors are freed once the model has them
-        return _run(runner, published, show_dir, out)
+        return _run(runner, origin, published, show_dir, out)
 
 
 def _run(
-    runner: SwinDetRunner, published: Published | None, show_dir: Path | None, out: Path | None
+    runner: SwinDetRunner,
+    origin: Origin,
+    published: Published | None,
+    show_dir: Path | None,
+    out: Path | None,
 ) -> Metrics:
     for folder in filter(None, (show_dir, out.parent if out else None)):
         with writing_to(folder):
@@ -104,17 +121,22 @@ def _run(
     if out is not None:
         runner.test_evaluator.metrics.append(DumpResults(str(out), collect_device="gpu"))
     with fp32_predictions(runner.model) if runner.spec.amp else nullcontext():
-        metrics = without_timings(runner.test())
+        metrics = Outcome(without_timings(runner.test()))
     write_metrics(metrics, runner.work_dir)
-    evaluation, summary = evaluation_of(runner.test_evaluator), []
-    if published and evaluation and evaluation.truth.classes == COCO_NAMES:
-        comparison = _beside_published(metrics, len(evaluation.truth.images), published)
-        runner.notes.info(comparison)
-        runner.logger.info(comparison)
+    evaluation, advice, breakdown = evaluation_of(runner.test_evaluator), [], None
     if evaluation:
-        summary.append(find_mistakes(evaluation).advice)
-        runner.logger.info(summary[0])
-    runner.write_report(evaluation, metrics, summary)
+        metrics.summary, breakdown = save_results(runner, evaluation, origin)
+    if evaluation and evaluation.truth.instances:
+        if published and evaluation.truth.classes == COCO_NAMES:
+            comparison = _beside_published(metrics, len(evaluation.truth.images), published)
+            runner.notes.info(comparison)
+            runner.logger.info(comparison)
+        advice.append(find_mistakes(evaluation).advice)
+        runner.logger.info(advice[0])
+    if evaluation and not evaluation.truth.instances:
+        runner.write_report(None, {}, metrics.summary, None)
+    else:
+        runner.write_report(evaluation, metrics, [*metrics.summary, *advice], breakdown)
     if show_dir is not None and evaluation is not None and is_main_process():
         draw_every_image(evaluation, show_dir, DEFAULT_SCORE, runner.spec.value_range)
     return metrics

@@ -12,10 +12,11 @@ from mmengine.dist import master_only
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
+from swin_det.constants import EPOCHS
 from swin_det.evaluation.coco import BY_CLASS, FIGURES, KINDS
 from swin_det.evaluation.tables import set_prefixes, set_suffix
 from swin_det.files import replacing
-from swin_det.plugin.checkpointer import EPOCHS, without_timings
+from swin_det.plugin.checkpointer import without_timings
 
 _MAX_POINTS = 40  # each is a mean, so fewer make a smoother curve
 

@@ -25,6 +25,7 @@ from swin_det.config.apply import apply
 from swin_det.config.data import lending
 from swin_det.config.loading import config_errors
 from swin_det.config.model import build_model
+from swin_det.constants import LAST
 from swin_det.data.labels.splits import RunData
 from swin_det.engine.batch_picture import BatchPictureHook
 from swin_det.engine.console import ProgressHook, tidy_log
@@ -32,13 +33,15 @@ from swin_det.engine.dry_run import DryRunHook
 from swin_det.engine.faults import PREDICTING_REMEDY, TRAINING_REMEDY, explaining_faults
 from swin_det.engine.history import HistoryHook
 from swin_det.engine.label_watch import LabelWatchHook
+from swin_det.engine.loggers import guarded
 from swin_det.engine.loops import RESUMABLE_LOOPS, LoopHook
 from swin_det.engine.process import describe_device
 from swin_det.engine.scoring_loops import PredictorTestLoop, PredictorValLoop, with_predictor
 from swin_det.engine.start import start_from
 from swin_det.errors import InputError, Notes
 from swin_det.evaluation.coco import Evaluation, Metrics
-from swin_det.plugin.checkpointer import LAST, Best, Checkpointer
+from swin_det.evaluation.error_types import Breakdown
+from swin_det.plugin.checkpointer import Best, Checkpointer
 from swin_det.plugin.loading import backbones_of, load_every_weight, unwrapped
 from swin_det.plugin.metric import evaluation_of
 from swin_det.reporting.report import REPORT, write_report
@@ -139,6 +142,7 @@ class SwinDetRunner(Runner):
             yield
         finally:
             self._progress.close()
+            self.visualizer.close()  # after a failure too, or the next run would log into this one
             for loop in (self._train_loop, self._val_loop, self._test_loop):
                 if isinstance(loop, BaseLoop) and isinstance(loop.dataloader, DataLoader):
                     torch_fixes.end_workers(loop.dataloader)
@@ -200,14 +204,23 @@ class SwinDetRunner(Runner):
 
     def build_visualizer(self, visualizer: Visualizer | dict[str, Any] | None = None) -> Visualizer:
         if isinstance(visualizer, dict):
-            visualizer = dict(visualizer, name=uuid4().hex)
+            backends = visualizer.get("vis_backends") or []
+            backends = backends if isinstance(backends, list | tuple) else [backends]
+            backends = [guarded(backend, Path(self.work_dir)) for backend in backends]
+            visualizer = dict(visualizer, name=uuid4().hex, vis_backends=backends)
         return super().build_visualizer(visualizer)
 
+    @property
+    def config_file(self) -> Path:
+        """Where the run's whole config is written. mmengine would write over the user's own, if
+        that lies in the work folder."""
+        source = Path(self.cfg.filename or f"{self.timestamp}.py")
+        path = Path(self.work_dir, source.name)
+        return Path(self.log_dir, source.name) if source.resolve() == path.resolve() else path
+
+    @master_only
     def dump_config(self) -> None:
-        # mmengine would write over a config that lies in the work folder.
-        source = Path(self.cfg.filename or "")
-        if source.resolve() != Path(self.work_dir, source.name).resolve():
-            super().dump_config()
+        self.cfg.dump(self.config_file)
 
     def save_checkpoint(self, out_dir: str, filename: str, *_: Any, **options: Any) -> None:
         """Write the file in our format. mmengine's own do not load in current torch."""
@@ -252,14 +265,20 @@ class SwinDetRunner(Runner):
 
     @master_only
     def write_report(
-        self, evaluation: Evaluation | None, metrics: Metrics, summary: Sequence[str]
+        self,
+        evaluation: Evaluation | None,
+        metrics: Metrics,
+        summary: Sequence[str],
+        breakdown: Breakdown | None,
     ) -> None:
         folder, title = Path(self.work_dir), Path(self.cfg.filename or "swin-det").stem
         notes = [text for _, text in self.notes]
         if evaluation and evaluation.limit_warning:
             notes.append(evaluation.limit_warning)
         curves, value_range = self._history.curves, self.spec.value_range
-        write_report(folder, title, notes, metrics, curves, evaluation, summary, value_range)
+        write_report(
+            folder, title, notes, metrics, curves, evaluation, summary, value_range, breakdown
+        )
         self.logger.info(f"Wrote {folder / REPORT}")
 
 

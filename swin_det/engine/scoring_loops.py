@@ -12,7 +12,8 @@ from mmengine.structures import InstanceData
 from swin_det.config_dicts import datasets_of
 from swin_det.data.geometry.cropped_mask import CroppedMask
 from swin_det.plugin.loading import unwrapped
-from swin_det.predictor.base import Options, TiledPredictor
+from swin_det.predictor.augmented import AugmentedPredictor
+from swin_det.predictor.base import Options, Predictor, TiledPredictor
 from swin_det.predictor.saved_model import SavedModel
 from swin_det.predictor.torch_predictor import Batch, TorchPredictor, of_equal_shapes
 
@@ -57,8 +58,8 @@ class ScoringLoop:
     def predict(self, batch: Batch) -> list[Any]:
         """Return the batch's samples with their `pred_instances`."""
         with autocast(enabled=self.fp16):
-            if self._tile:
-                return list(map(self._predict_in_tiles, batch["inputs"], batch["data_samples"]))
+            if self._gets_whole_images:
+                return list(map(self._predict_whole, batch["inputs"], batch["data_samples"]))
             # Other metrics, and mmdet's drawing, need the masks as one tensor.
             takes_rle = all(isinstance(m, CocoMetric | DumpResults) for m in self.evaluator.metrics)
             draws = any(getattr(hook, "draw", False) for hook in self.runner.hooks)
@@ -75,18 +76,27 @@ class ScoringLoop:
         """The side of the tiles, if the data set leaves it to us to cut its images up."""
         return self._dataset.get("tile")
 
+    @property
+    def _gets_whole_images(self) -> bool:
+        return bool(self._tile or self._dataset.get("whole_images"))
+
     @cached_property
     def _predictor(self) -> TorchPredictor:
         saved = SavedModel(unwrapped(self.runner.model), self.runner.cfg.model)
-        if self._tile:
+        if self._gets_whole_images:
             saved = saved._replace(classes=tuple(self.dataloader.dataset.metainfo["classes"]))
             saved = saved.with_pipeline(self._dataset, self.runner.spec)
         return TorchPredictor(saved, f"{self.phase}_step")
 
-    def _predict_in_tiles(self, image: Any, sample: Any) -> Any:
-        assert self._tile is not None
-        tiled = TiledPredictor(self._predictor, self._tile)
-        (found,) = tiled.predict([image], Options(warns_of_limit=False))
+    @cached_property
+    def _image_predictor(self) -> Predictor:
+        predictor: Predictor = self._predictor
+        if views := self.runner.spec.views:
+            predictor = AugmentedPredictor(self._predictor, views)
+        return TiledPredictor(predictor, self._tile) if self._tile else predictor
+
+    def _predict_whole(self, image: Any, sample: Any) -> Any:
+        (found,) = self._image_predictor.predict([image], Options(warns_of_limit=False))
         columns = dict(bboxes=found.boxes, scores=found.scores, labels=found.labels)
         sample.pred_instances = InstanceData(**{k: torch.from_numpy(v) for k, v in columns.items()})
         if found.patches is not None:

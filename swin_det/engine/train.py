@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,23 +14,22 @@ from swin_det.config.apply import apply
 from swin_det.config.loading import default_work_dir, load_config, require_keys
 from swin_det.config.reading import read_training_data
 from swin_det.config.resolve import resolve
+from swin_det.config.saved import testing_config
+from swin_det.config.settings import Origin
 from swin_det.config.trained import read_detector
+from swin_det.constants import BEST, LAST, LOGGERS, METRICS
 from swin_det.data.labels.source import DataFlag, DataSource, source_of
+from swin_det.engine.outcome import Outcome, save_results
 from swin_det.engine.process import lock_work_dir, running_on, this_machine
 from swin_det.engine.runner import SwinDetRunner
-from swin_det.errors import import_extra
+from swin_det.errors import InputError, import_extra
 from swin_det.evaluation.coco import Metrics
 from swin_det.evaluation.matches import find_mistakes
 from swin_det.evaluation.tables import headlines
-from swin_det.plugin.checkpointer import BEST, LAST, METRICS, Best, Checkpointer
+from swin_det.plugin.checkpointer import Best, Checkpointer
 from swin_det.plugin.metric import evaluation_of
 from swin_det.run_spec import RunSpec
-
-
-class Outcome(dict[str, float | None]):
-    """The last validation's metrics."""
-
-    summary: Sequence[str] = ()  # on the checkpoint to use, and how
+from swin_det.weights.checkpoint import Checkpoint, plain
 
 
 def train(
@@ -53,6 +53,7 @@ def train(
     start_from: str | Path | None = None,
     amp: bool = False,
     auto_scale_lr: bool = False,
+    log: str | Sequence[str] = (),
     tensorboard: bool = False,
     scorer: str | None = None,
     max_detections: int | None = None,
@@ -77,12 +78,10 @@ def train(
         started_from=None if start_from is None else str(start_from),
         amp=amp,
         auto_scale_lr=auto_scale_lr,
-        tensorboard=tensorboard,
+        log=_loggers(log, tensorboard) or None,
         scorer=scorer,
         max_detections=max_detections,
     )
-    if tensorboard:
-        import_extra("tensorboard", "tensorboard")
     with running_on(device, launcher) as held:
         cfg = load_config(config)
         require_keys(cfg, "train_dataloader", "train_cfg", "optim_wrapper")
@@ -109,6 +108,7 @@ def train(
             checkpoint = read_detector(first, with_stuff=True)
 
         flags = replace(flags, work_dir=folder, launcher=launcher, resume=resumed is not None)
+        flags = replace(flags, data_folders=source.folders)
         spec, notes = resolve(cfg, flags, run_data, checkpoint, this_machine(launcher))
         if wants_to_resume and resumed is None:
             notes.warn(f"There is no {LAST} in {folder} to resume; starting afresh.")
@@ -120,6 +120,17 @@ def train(
         return _report(runner)
 
 
+def _loggers(log: str | Sequence[str], tensorboard: bool) -> tuple[str, ...]:
+    names = [log] if isinstance(log, str) else list(log)
+    if tensorboard:
+        names.append("tensorboard")
+    for name in names:
+        if name not in LOGGERS:
+            raise InputError(f"--log takes {', '.join(LOGGERS)}, not {name!r}.")
+        import_extra(name, name)
+    return tuple(names)
+
+
 def _report(runner: SwinDetRunner) -> Outcome:
     outcome, evaluation, folder = Outcome(), None, Path(runner.work_dir)
     if runner.val_loop is not None:
@@ -129,24 +140,42 @@ def _report(runner: SwinDetRunner) -> Outcome:
             outcome.update(json.loads((folder / METRICS).read_bytes()))
     name = BEST if runner.best else LAST
     best = runner.best or Best(runner.iter, outcome, evaluation)
-    outcome.summary = _summarize(folder / name, best, runner.max_iters)
+    config = plain(runner.cfg.to_dict())
+    summary, breakdown = [_describe(name, best, runner.max_iters)], None
+    command = _predict_command(runner, folder / name, config)
+    if best.evaluation is not None:
+        origin = Origin(name, config, runner.spec, runner.seed, is_best=name == BEST)
+        lines, breakdown = save_results(runner, best.evaluation, origin)
+        mistakes = find_mistakes(best.evaluation)
+        summary += [*lines, mistakes.advice]
+        if mistakes.confusion.trace():
+            command += ["--score", str(mistakes.threshold)]
+    if "language_model" not in runner.cfg.model:  # `predict` takes no text prompt
+        summary.append(f"Next: {shlex.join(command)}")
+    outcome.summary = summary
     runner.notes.info(
         f"The scores are those of {name}, at step {best.step} with seed {runner.seed}."
     )
-    runner.write_report(best.evaluation, best.metrics, outcome.summary)
+    runner.write_report(best.evaluation, best.metrics, summary, breakdown)
     return outcome
 
 
-def _summarize(checkpoint: Path, best: Best, steps: int) -> list[str]:
-    first = f"{checkpoint.name} is from step {best.step} of {steps}"
-    scores = "; ".join(text + suffix for suffix, text in headlines(best.metrics))
-    lines = [f"{first}: {scores}." if scores else f"{first}."]
+def _describe(name: str, best: Best, steps: int) -> str:
+    line = f"{name} is from step {best.step} of {steps}"
+    if scores := "; ".join(text + suffix for suffix, text in headlines(best.metrics)):
+        line += f": {scores}"
     if best.step != steps:
-        lines[0] += f" The scores in metrics.json are those of {LAST}."
-    command = ["swin-det", "predict", str(checkpoint), "PHOTOS", "--out", "found"]
-    if best.evaluation is not None:
-        mistakes = find_mistakes(best.evaluation)
-        lines.append(mistakes.advice)
-        if mistakes.confusion.trace():
-            command += ["--score", str(mistakes.threshold)]
-    return [*lines, f"Next: {shlex.join(command)}"]
+        line += f". The scores in {METRICS} are those of {LAST}"
+    return f"{line}."
+
+
+def _predict_command(runner: SwinDetRunner, checkpoint: Path, config: dict[str, Any]) -> list[str]:
+    arguments = ["predict", str(checkpoint), "PHOTOS", "--out", "found"]
+    try:
+        testing_config(Checkpoint(str(checkpoint), {}, dict(cfg_dict=config), {}))
+    except InputError:  # custom parts are built only from a config that the user gives
+        arguments += ["--config", str(runner.config_file)]
+        main = getattr(sys.modules["__main__"], "__spec__", None)
+        if main and main.name == "swin_det.__main__":  # they may be found only in this folder
+            return [sys.executable, "-m", "swin_det", *arguments]
+    return ["swin-det", *arguments]

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from io import StringIO
 from typing import Any
 
@@ -19,6 +19,7 @@ from swin_det.data.labels.annotations import Annotations
 from swin_det.data.labels.instance_records import inside
 from swin_det.data.values import Id, Record, id_order
 from swin_det.errors import InputError, import_extra
+from swin_det.evaluation.ranking import RECALLS, Ranking, rankings_of
 
 KINDS = {"bbox": "Box", "segm": "Mask"}
 # In pycocotools' order: each key, as mmdet spells it, and its title.
@@ -49,6 +50,12 @@ class Evaluation:
     metrics: Metrics  # such as "bbox_mAP" and "segm_AP/balloon"
     precision: dict[str, np.ndarray]  # for each kind, at IoU 0.5: [101 recalls, classes]
     limit_warning: str | None = None
+    rankings: dict[str, dict[int, Ranking]] = field(default_factory=dict)  # by kind and class
+
+    @property
+    def class_of_id(self) -> dict[Id, str]:
+        """The names of the classes that were scored, by the truth's category ids."""
+        return dict(zip(self.truth.category_ids(self.classes), self.classes, strict=True))
 
     def by_image(self, min_score: float) -> dict[Id, list[Annotation]]:
         kept = [item for item in self.detections if item.score >= min_score]
@@ -73,9 +80,15 @@ def score_detections(
     max_detections: int = COCO_MAX_DETECTIONS,
 ) -> Evaluation:
     index, evaluator = load_scorer(scorer)
+    if not truth.instances:  # a scorer would take minutes over COCO's test-dev to say the same
+        keys = [*FIGURES, *(BY_CLASS + name for name in classes)]
+        blank: Metrics = {f"{kind}_{key}": None for kind in kinds for key in keys}
+        no_curves = dict.fromkeys(kinds, np.full((len(RECALLS), len(classes)), -1.0))
+        return Evaluation(truth, detections, tuple(classes), blank, no_curves)
     numbered = Numbered(truth, detections, classes)
+    in_order_of_id = np.argsort([numbered.image_number[image.id] for image in truth.images])
     metrics: Metrics = {}
-    curves = {}
+    curves, rankings = {}, {}
     for kind in kinds:
         with redirect_stdout(StringIO()):
             run = evaluator(index(numbered.labels(kind)), index(numbered.detections(kind)), kind)
@@ -87,8 +100,9 @@ def score_detections(
         figures |= {BY_CLASS + name: precision[..., n].mean() for n, name in enumerate(classes)}
         metrics |= {f"{kind}_{k}": float(v) if v >= 0 else None for k, v in figures.items()}
         curves[kind] = precision[0]
+        rankings[kind] = rankings_of(run.evalImgs, run.params.areaRng[0], in_order_of_id)
     warning = _describe_limit(truth, detections, max_detections)
-    return Evaluation(truth, detections, tuple(classes), metrics, curves, warning)
+    return Evaluation(truth, detections, tuple(classes), metrics, curves, warning, rankings)
 
 
 def _summary(results: Any) -> list[float]:

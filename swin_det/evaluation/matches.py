@@ -98,11 +98,9 @@ def _pair(labels: list[Annotation], found: list[Annotation]) -> list[_Pair]:
     """Each detection, best score first, takes a free label: one of its own class if it can."""
     crowds = np.array([label.iscrowd for label in labels], bool)
     classes = [label.category_id for label in labels]
-    boxes = [np.array([i.bbox for i in each], float).reshape(-1, 4) for each in (found, labels)]
-    overlaps = np.reshape(rle.iou(*boxes, crowds.tolist()), (len(found), len(labels)))
     free = ~crowds
     pairs = []
-    for detection, overlap in zip(found, overlaps, strict=True):
+    for detection, overlap in zip(found, box_overlaps(found, labels), strict=True):
         is_near = overlap >= MATCH_IOU
         is_alike = np.array([key == detection.category_id for key in classes], bool)
         if (is_near & free).any():
@@ -112,6 +110,13 @@ def _pair(labels: list[Annotation], found: list[Annotation]) -> list[_Pair]:
         elif not (is_near & crowds & is_alike).any():
             pairs.append(_Pair(None, detection))
     return pairs + [_Pair(labels[index], None) for index in np.flatnonzero(free)]
+
+
+def box_overlaps(found: list[Annotation], labels: list[Annotation]) -> np.ndarray:
+    """Return IoUs as [found, labels]. For a crowd, it is the share of the detection within it."""
+    boxes = [np.array([i.bbox for i in each], float).reshape(-1, 4) for each in (found, labels)]
+    crowds = [bool(label.iscrowd) for label in labels]
+    return np.reshape(rle.iou(*boxes, crowds), (len(found), len(labels)))
 
 
 def _rates(pairs: np.ndarray, none: int) -> Rates:

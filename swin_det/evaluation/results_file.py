@@ -12,7 +12,7 @@ from swin_det.data.labels.holdout import can_divide, divide
 from swin_det.data.labels.problems import Problem, describe, refuse_errors
 from swin_det.data.labels.results import read_results
 from swin_det.data.labels.source import DataFlag, DataSource, JoinedSources, source_of
-from swin_det.data.labels.splits import files_of, read_splits
+from swin_det.data.labels.splits import Location, files_of, read_splits
 from swin_det.errors import InputError, tell
 from swin_det.evaluation.coco import Metrics, score_detections
 
@@ -26,32 +26,35 @@ def score(
     images: str | Path | None = None,
     *,
     as_in_training: bool = False,
+    split: str | None = None,
 ) -> Metrics:
     """Return the metrics, unrounded, under the keys of `metrics.json`. With `as_in_training`, a
     file that training divides is scored on its held-out images. Warnings go to standard error."""
-    source, validation = source_of(truth, DataSource(val_file=val_file, images=images)), None
+    source, scored = source_of(truth, DataSource(val_file=val_file, images=images)), None
     if isinstance(source, JoinedSources):
-        (split,) = read_splits([source.for_testing()[0]])
-        labels, validation, files = split.whole_file, split.annotations, files_of([split])
-        tell(f"The {len(validation.images)} images that training validates on are scored.")
+        (joined,) = read_splits([source.for_testing(split)[0]])
+        labels, scored, files = joined.whole_file, joined.annotations, files_of([joined])
+        tell(f"The {len(scored.images)} images of the sets' {split or 'val'} splits are scored.")
         warnings = [p for each in (*files, labels) for p in each.problems] + _account(source, files)
     else:
-        file, image_folder, is_only_split = _locate(source)
-        labels = read_annotations(file, image_folder)
+        place, is_only_split = _locate(source, split)
+        image_folder = None if format_of(place.file) is coco else place.image_folder  # needs none
+        labels = read_annotations(place.file, image_folder)
         warnings = labels.problems + (_account(source, [labels]) if image_folder else [])
-        if as_in_training and is_only_split:
-            validation = _held_out(labels)
+        if place.part == "train":
+            scored = divide(labels, covers_classes=True)["train"]
+        elif is_only_split and (as_in_training or split):
+            scored = _held_out(labels)
     results = Path(results).expanduser()
     if results.is_dir() or results.suffix.lower() == ".yaml":
-        results = _locate(DataSource(results))[0]
+        results = _locate(DataSource(results), split)[0].file
     detections, problems = read_results(results, labels)
     if warnings or problems:
         print(describe(warnings + problems), file=sys.stderr)
     kinds = _kinds_to_score(labels, detections)
-    if validation is not None:
-        labels = validation
-        scored = {image.id for image in labels.images}
-        detections = [item for item in detections if item.image_id in scored]
+    if scored is not None:
+        labels, image_ids = scored, {image.id for image in scored.images}
+        detections = [item for item in detections if item.image_id in image_ids]
     limit = max_detections or COCO_MAX_DETECTIONS
     evaluation = score_detections(
         labels, detections, labels.classes, kinds, scorer or SCORERS[0], limit
@@ -68,15 +71,14 @@ def _account(source: DataSource | JoinedSources, files: list[Annotations]) -> li
     return problems
 
 
-def _locate(source: DataSource) -> tuple[Path, Path | None, bool]:
-    """Return the validation labels, their images unless they are COCO's, which need none, and
-    whether they serve for training too."""
+def _locate(source: DataSource, split: str | None) -> tuple[Location, bool]:
+    """Return the labels to score on, and whether they are a file that training divides."""
     if not on_disk(path := Path(source.data or "").expanduser())[0].exists():
         raise InputError(f"There is no file or folder {path}.")
-    (file, image_folder, *_), is_only_split = source.for_testing()
+    place, is_only_split = source.for_testing(split)
     for note in source.found.notes:
         tell(note)
-    return file, None if format_of(file) is coco else image_folder, is_only_split
+    return place, is_only_split
 
 
 def _held_out(labels: Annotations) -> Annotations:

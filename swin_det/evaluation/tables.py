@@ -1,11 +1,13 @@
 """Scores as rows of text, for a terminal or a page."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from swin_det.data.geometry.masks import AREA_RANGES
 from swin_det.evaluation.coco import BY_CLASS, FIGURES, KINDS, Evaluation
+from swin_det.evaluation.error_types import Breakdown
 
 Table = list[list[str]]  # the first row is the heading
 
@@ -83,3 +85,13 @@ def class_table(evaluation: Evaluation, confusion: np.ndarray) -> Table:
 
 def _cell(value: float | None) -> str:
     return "n/a" if value is None else f"{value:.3f}"
+
+
+def interval_text(interval: Sequence[float], sign: str = "") -> str:
+    return f"[{interval[0]:{sign}.3f}, {interval[1]:{sign}.3f}]"
+
+
+def error_table(breakdown: Breakdown) -> Table:
+    counts = Counter(error.kind for error in breakdown.errors)
+    rows = [[kind, str(counts[kind]), _cell(cost)] for kind, cost in breakdown.costs.items()]
+    return [["Kind", "Mistakes", "Box AP50 lost"], *rows]

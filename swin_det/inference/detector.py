@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,6 +15,7 @@ from swin_det.engine.faults import explaining_faults
 from swin_det.engine.process import choose_device
 from swin_det.errors import InputError, some_of
 from swin_det.inference.sources import holds_many, read_each
+from swin_det.predictor.augmented import AugmentedPredictor
 from swin_det.predictor.base import Options, Predictor, TiledPredictor, batched
 from swin_det.predictor.detections import Detections
 from swin_det.predictor.onnx_predictor import OnnxPredictor, is_onnx, load_onnx
@@ -33,6 +35,7 @@ class Detector:
         self.classes: tuple[str, ...] = saved.classes
         self.threshold: float | None = saved.threshold  # what `score="auto"` stands for
         self._reader, self._tile = saved.reader, saved.tile
+        self._saved = saved
         self._predictor: Predictor
         if isinstance(saved, OnnxPredictor):
             self._predictor = saved
@@ -61,6 +64,7 @@ class Detector:
         score: Score = DEFAULT_SCORE,
         tile: int | None = None,
         whole_image: bool = False,
+        tta: bool = False,
         max_detections: int | None = None,
         classes: str | Iterable[str] | None = None,
         nms_iou: float | None = None,
@@ -73,6 +77,7 @@ class Detector:
         `tile` is the side, in the image's pixels, of overlapping tiles to cover it with; the
         default is that of training, and 0 takes the image whole. `whole_image` merges the tiles
         with one pass over the whole image, which finds objects that are larger than a tile.
+        `tta` merges what mirrored and rescaled views find, for six times the time.
         `max_detections` holds for each image or tile; reaching it gives a warning.
         `classes` are the names to keep. Of two boxes of a class that overlap by more than
         `nms_iou`, the weaker is dropped; with `agnostic_nms`, whatever their classes."""
@@ -80,7 +85,7 @@ class Detector:
             raise InputError(f"{photo!s} is a folder or a video. Use predict_each.")
         options: Any = dict(score=score, tile=tile, max_detections=max_detections, bgr=bgr)
         options |= dict(classes=classes, nms_iou=nms_iou, agnostic_nms=agnostic_nms)
-        options["whole_image"] = whole_image
+        options |= dict(whole_image=whole_image, tta=tta)
         return next(self.predict_each([photo], **options))
 
     def predict_each(
@@ -90,6 +95,7 @@ class Detector:
         score: Score = DEFAULT_SCORE,
         tile: int | None = None,
         whole_image: bool = False,
+        tta: bool = False,
         batch_size: int = 1,
         max_detections: int | None = None,
         classes: str | Iterable[str] | None = None,
@@ -102,7 +108,9 @@ class Detector:
         tile, labels = self._tile if tile is None else tile, self._labels(classes)
         if whole_image and not tile:
             raise InputError("--whole-image adds a pass to the tiles, so it needs --tile SIZE.")
-        predictor = TiledPredictor(self._predictor, tile, whole_image) if tile else self._predictor
+        predictor = self._augmented if tta else self._predictor
+        if tile:
+            predictor = TiledPredictor(predictor, tile, whole_image)
         options = Options(self._score(score), max_detections, nms_iou, batch_size)
         predictor.check(options)
         for batch in batched(read_each(photos, self._reader, bgr), 1 if tile else batch_size):
@@ -112,7 +120,15 @@ class Detector:
                 if labels is not None:
                     found = found[np.isin(found.labels, labels)]
                 found = replace(found, path=photo.path, frame=photo.frame, _reader=self._reader)
-                yield self._suppressed(found, nms_iou, agnostic_nms)
+                yield _suppressed(found, predictor.nms_iou, nms_iou, agnostic_nms)
+
+    @cached_property
+    def _augmented(self) -> Predictor:
+        if not (
+            isinstance(self._saved, SavedModel) and isinstance(self._predictor, TorchPredictor)
+        ):
+            raise InputError("An exported file has one image size, so --tta needs the checkpoint.")
+        return AugmentedPredictor(self._predictor, self._saved.find_views())
 
     def _score(self, score: Score) -> float:
         if score != "auto":
@@ -133,16 +149,18 @@ class Detector:
             raise InputError(f"The model has no class {some_of(unknown)}. It has {known}.")
         return [label for label, name in enumerate(self.classes) if name in names]
 
-    def _suppressed(self, found: Detections, iou: float | None, is_agnostic: bool) -> Detections:
-        """Apply the NMS that is left to do. A model's own has already dealt with each class."""
-        own = self._predictor.nms_iou
-        if not is_agnostic and (iou is None or own is not None):
-            return found
-        if iou is None:
-            iou = own or _USUAL_NMS_IOU
-        groups = np.zeros_like(found.labels) if is_agnostic else found.labels
-        kept = batched_nms(*map(torch.from_numpy, (found.boxes, found.scores, groups)), iou)
-        return found[kept.sort().values]
+
+def _suppressed(
+    found: Detections, own_iou: float | None, iou: float | None, is_agnostic: bool
+) -> Detections:
+    """Apply the NMS that is left to do. A predictor's own has already dealt with each class."""
+    if not is_agnostic and (iou is None or own_iou is not None):
+        return found
+    if iou is None:
+        iou = own_iou or _USUAL_NMS_IOU
+    groups = np.zeros_like(found.labels) if is_agnostic else found.labels
+    kept = batched_nms(*map(torch.from_numpy, (found.boxes, found.scores, groups)), iou)
+    return found[kept.sort().values]
 
 
 def load_saved(

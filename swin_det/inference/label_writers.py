@@ -1,8 +1,6 @@
 """Detections as labels that a labelling tool imports. Each writer lists every image."""
 
-import csv
 import json
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,11 +12,8 @@ from swin_det.data.geometry.masks import outline_of
 from swin_det.data.geometry.objects import Annotation
 from swin_det.data.geometry.outlines import joined
 from swin_det.data.values import Id, Record
-from swin_det.errors import printable
 from swin_det.files import replacing
-
-_FORMULA = re.compile(r"\s*[=+\-@]")
-_NUMBER_OR_DATE = re.compile(r"(?![1-9]\d{0,10}$|0$)(?=.*\d)[\d\s.,:/%eE+-]+|(?i:true|false)")
+from swin_det.reporting.text_formats import csv_table
 
 
 class Labelled(NamedTuple):
@@ -128,18 +123,18 @@ class TableWriter(Writer):
     _HEADING = "file_name frame width height class score left top right bottom mask_area"
 
     def add(self, image: Labelled) -> None:
-        start = [_as_text(image.source), image.frame, image.width, image.height]
+        start = [image.source, image.frame, image.width, image.height]
         for item in image.objects:
             corners = np.reshape(item.bbox, (2, 2)).cumsum(0).round(2).ravel().tolist()
-            name = _as_text(self._classes[int(item.category_id)])
+            name = self._classes[int(item.category_id)]
             area = None if item.segmentation is None else item.area
             self._records.append([*start, name, item.score, *corners, area])
         if not image.objects:
             self._records.append([*start, *[None] * 7])
 
     def finish(self) -> None:
-        with self.path.open("w", encoding="utf-8-sig", newline="") as file:  # the mark is for Excel
-            csv.writer(file).writerows([self._HEADING.split(), *self._records])
+        text = csv_table([self._HEADING.split(), *self._records])
+        self.path.write_text(text, "utf-8-sig", newline="\r\n")  # the mark is for Excel
 
 
 WRITERS = dict(coco=CocoWriter, yolo=YoloWriter, labelme=LabelmeWriter, csv=TableWriter)
@@ -152,9 +147,3 @@ def _polygons(item: Annotation) -> list[np.ndarray]:
 
 def _rounded(polygons: list[np.ndarray]) -> list[np.ndarray]:
     return [each.round(2) for each in polygons]
-
-
-def _as_text(text: str) -> str:
-    """An apostrophe keeps a spreadsheet from running "=A1", or reading "007" as a number."""
-    is_at_risk = _FORMULA.match(text) or _NUMBER_OR_DATE.fullmatch(text)
-    return f"'{printable(text)}" if is_at_risk else printable(text)

@@ -11,6 +11,7 @@ from mmengine.dist import broadcast, is_main_process, master_only
 from mmengine.hooks import CheckpointHook, Hook
 from mmengine.runner import Runner
 
+from swin_det.constants import BEST, DETECTIONS, EPOCHS, LAST, METRICS, MISTAKES, SCORES
 from swin_det.errors import InputError
 from swin_det.evaluation.coco import Evaluation
 from swin_det.evaluation.matches import find_mistakes
@@ -30,7 +31,7 @@ from swin_det.weights.checkpoint import (
 
 from mmdet.registry import HOOKS
 
-LAST, BEST, METRICS, EPOCHS = "last.pth", "best.pth", "metrics.json", "results.csv"
+_RESULTS_OF_BEST = (DETECTIONS, MISTAKES, SCORES)
 _EXTRA_FILES = ("epoch_*.pth", "iter_*.pth", "best_*.pth")
 _NOTES_ON_EXTRA_FILES = ("best_score", "best_ckpt", "keep_ckpt_ids")  # in the message hub
 
@@ -171,7 +172,7 @@ class Checkpointer(Hook):
             return
         earlier = Path(mkdtemp(prefix=f"before_{runner.timestamp}_", dir=folder))
         earlier.chmod(folder.stat().st_mode)
-        names = [LAST, BEST, METRICS, EPOCHS]
+        names = [LAST, BEST, METRICS, EPOCHS, *_RESULTS_OF_BEST]
         if any(isinstance(hook, CheckpointHook) for hook in (self._extra, *runner.hooks)):
             names += [file.name for kind in _EXTRA_FILES for file in folder.glob(kind)]
         for name in names:
@@ -199,6 +200,8 @@ class Checkpointer(Hook):
             meta = dict(metrics=metrics, **threshold)
             contents = self._model_contents(runner, runner.epoch, runner.iter, **meta)
             _save(runner, contents, Path(runner.work_dir, BEST))
+            for name in _RESULTS_OF_BEST:  # a run that had ended, and goes on, has the old one's
+                Path(runner.work_dir, name).unlink(missing_ok=True)
         if is_final and threshold:  # `last.pth` was written before its threshold was known
             self._write_last(runner, runner.epoch, runner.iter, **threshold)
 

@@ -83,7 +83,8 @@ class NamedCocoDataset(CocoDataset):
     `covers_classes` says, or of the `sets` that a repeated `--data` joined, which take the file's
     place. `annotations` is that part, where the caller has read it already.
     `value_range` scales images of over 8 bits. With `tile`, training takes crops of that side, and
-    testing gives whole images as RGB bytes, which the predictor cuts up."""
+    testing gives whole images as RGB bytes, which the predictor cuts up. `whole_images` gives
+    them so without tiles, for test-time augmentation."""
 
     def __init__(
         self,
@@ -95,10 +96,11 @@ class NamedCocoDataset(CocoDataset):
         value_range: ValueRange | None = None,
         tile: int | None = None,
         sets: Sequence[Any] | None = None,
+        whole_images: bool = False,
         **options: Any,
     ) -> None:
         self._part, self._annotations = part, annotations
-        self._value_range, self._tile = value_range, tile
+        self._value_range, self._tile, self._whole_images = value_range, tile, whole_images
         self._covers_classes, self._sets = bool(covers_classes), sets
         self._largest_size = largest_size(pipeline)
         super().__init__(*args, pipeline=with_our_loader(pipeline), **options)
@@ -165,7 +167,7 @@ class NamedCocoDataset(CocoDataset):
         """A label with no mask passes through the pipeline with its box for one, and comes out
         with `has_mask` false. Its class number, inverted, carries that through crops."""
         info = self.get_data_info(index)
-        if self._tile and self.test_mode:
+        if self._whole_images or (self._tile and self.test_mode):
             return self._whole_image(info)
         if self._tile:
             choose_crop(info)

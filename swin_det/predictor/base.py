@@ -100,7 +100,7 @@ def finite(found: Sequence[Detection]) -> list[Detection]:
 
 
 def within_limit(
-    found: list[Detections], limit: int | None, options: Options, remedy: str
+    found: list[Detections], options: Options, limit: int | None, remedy: str
 ) -> list[Detections]:
     """Keep each image's best detections, and warn if an image may have had more."""
     if options.warns_of_limit and limit and any(len(each) >= limit for each in found):

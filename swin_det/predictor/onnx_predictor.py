@@ -62,7 +62,7 @@ class OnnxPredictor:
     def predict(self, images: Sequence[np.ndarray], options: Options) -> list[Detections]:
         found = [self._predict_one(image, options.score or 0) for image in images]
         remedy = "and may hold more objects; see export --max-detections"
-        return within_limit(found, options.max_detections or self._limit, options, remedy)
+        return within_limit(found, options, options.max_detections or self._limit, remedy)
 
     def _predict_one(self, image: np.ndarray, score: float) -> Detections:
         if image.dtype != np.uint8:

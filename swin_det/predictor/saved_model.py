@@ -1,5 +1,7 @@
 """A trained model with all that predicting needs, rebuilt without running what its file holds."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,10 +16,12 @@ from swin_det.config.loading import config_errors
 from swin_det.config.model import build_for_inference, use_our_parts
 from swin_det.config.pixels import loading_step, resizing_steps
 from swin_det.config.trained import read_detector, resolve_predicting, trained_config
+from swin_det.config.views import views_of
 from swin_det.data.values import Id
 from swin_det.plugin.loading import load_every_weight
 from swin_det.predictor.pixels import PixelReader
-from swin_det.run_spec import RunSpec
+from swin_det.run_spec import RunSpec, View
+from swin_det.weights.checkpoint import Checkpoint
 
 from mmdet.registry import TRANSFORMS
 
@@ -31,15 +35,19 @@ class SavedModel(NamedTuple):
     category_ids: tuple[Id, ...] = ()  # one for each class
     tile: int | None = None  # that of training
     threshold: float | None = None  # the score that validation chose
+    # Those of `--tta`. A config's may be faulty, which matters only to one who asks for them.
+    find_views: Callable[[], tuple[View, ...]] = tuple
+
+    def with_resizing(self, steps: Sequence[Any]) -> "SavedModel":
+        with DefaultScope.overwrite_default_scope("mmdet"):
+            return self._replace(resizing=tuple(TRANSFORMS.build(step) for step in steps))
 
     def with_pipeline(self, dataset: dict[str, Any], spec: RunSpec) -> "SavedModel":
         """Return the same model, set to read and resize images as this data set's config does."""
-        with DefaultScope.overwrite_default_scope("mmdet"):
-            resizing = tuple(TRANSFORMS.build(step) for step in resizing_steps(dataset))
         loading = {k: v for k, v in loading_step(dataset).items() if k != "type"}
         stem = next(module for module in self.model.modules() if isinstance(module, nn.Conv2d))
         reader = PixelReader(**loading, channels=stem.in_channels, value_range=spec.value_range)
-        return self._replace(resizing=resizing, reader=reader, tile=spec.tile)
+        return self._replace(reader=reader, tile=spec.tile).with_resizing(resizing_steps(dataset))
 
 
 def load_model(
@@ -48,18 +56,32 @@ def load_model(
     image_size: tuple[int, int] | None = None,
     max_detections: int | None = None,
 ) -> SavedModel:
-    checkpoint, name = read_detector(source), config or source
-    cfg = trained_config(checkpoint, config)
+    checkpoint = read_detector(source)
     flags = RunSpec.of_flags(image_size=image_size, max_detections=max_detections)
-    spec = resolve_predicting(cfg, flags, checkpoint)
+    return model_of(trained_config(checkpoint, config), flags, checkpoint, config or source)
+
+
+def model_of(
+    cfg: Config, flags: RunSpec, checkpoint: Checkpoint | None, name: object
+) -> SavedModel:
+    """Build the config's model. Without a checkpoint, it is untrained. Messages name `name`."""
+    spec = resolve_predicting(cfg, flags, checkpoint) if checkpoint else flags
     cfg = apply(cfg, spec)
     dataset = saved.dataset_for_testing(cfg, name)
     saved.drop_outside_references(cfg.model, resizing_steps(dataset))
-    model = _build(cfg, name)
-    load_every_weight(model, checkpoint)
-    classes = tuple(map(str, checkpoint.classes or saved.classes_in(cfg, dataset)))
-    ids = tuple(category_ids_of(classes, spec.category_ids))
-    loaded = SavedModel(model, cfg.model, classes, category_ids=ids, threshold=checkpoint.threshold)
+    model, classes, threshold = _build(cfg, name), None, None
+    if checkpoint is not None:
+        load_every_weight(model, checkpoint)
+        classes, threshold = checkpoint.classes, checkpoint.threshold
+    classes = tuple(map(str, classes or saved.classes_in(cfg, dataset)))
+    loaded = SavedModel(
+        model,
+        cfg.model,
+        classes,
+        category_ids=tuple(category_ids_of(classes, spec.category_ids)),
+        threshold=threshold,
+        find_views=partial(views_of, cfg, spec.no_flip),
+    )
     with config_errors(f"Cannot build the test pipeline of {name}"):
         return loaded.with_pipeline(dataset, spec)
 

@@ -13,6 +13,7 @@ import torch
 from mmengine.dataset import pseudo_collate
 
 from swin_det.config import limits
+from swin_det.config.loading import config_errors
 from swin_det.config_dicts import nested_dicts
 from swin_det.data.geometry.cropped_mask import CroppedMask
 from swin_det.data.geometry.objects import Detection
@@ -54,13 +55,21 @@ class TorchPredictor:
         for batch in of_equal_shapes(pseudo_collate([self._packed(image) for image in images])):
             samples += self.predict_batch(batch, lambda masks, *_: list(masks), change)
         found = [self._unpacked(sample, options.score or 0) for sample in samples]
+        return within_limit(found, options, *self.limit(options))
 
-        own_limit = limits.max_detections_of(dict(test_cfg=test_cfg))
+    def limit(self, options: Options) -> tuple[int | None, str]:
+        """Return the most detections for an image, and what to tell a user who reaches that."""
+        own_limit = limits.max_detections_of(dict(test_cfg=self._test_cfg_with(options)))
         limit = min(filter(None, (options.max_detections, own_limit, self._queries)), default=None)
         remedy = "and may hold more objects; raise --max-detections (max_detections=)"
         if limit == self._queries:
             remedy = "the model's number of queries, which --max-detections cannot raise"
-        return within_limit(found, limit, options, remedy)
+        return limit, remedy
+
+    def with_resizing(self, steps: Sequence[Any]) -> "TorchPredictor":
+        """Return a predictor with the same model, that resizes images by these pipeline steps."""
+        with config_errors("Cannot build the views of --tta"):
+            return TorchPredictor(self._saved.with_resizing(steps), self._step)
 
     @torch.no_grad()
     def predict_batch(

@@ -13,8 +13,9 @@ from PIL import Image
 from swin_det.data.media.bit_depth import ValueRange
 from swin_det.errors import printable
 from swin_det.evaluation.coco import Evaluation
+from swin_det.evaluation.error_types import Breakdown
 from swin_det.evaluation.matches import MATCH_IOU, Mistakes, find_mistakes
-from swin_det.evaluation.tables import class_table, score_tables
+from swin_det.evaluation.tables import class_table, error_table, score_tables
 from swin_det.files import replacing
 from swin_det.reporting import charts
 from swin_det.reporting.overlay import draw_records, drawable
@@ -33,6 +34,7 @@ def write_report(
     evaluation: Evaluation | None,
     summary: Sequence[str],
     value_range: ValueRange | None = None,
+    breakdown: Breakdown | None = None,
 ) -> None:
     """`curves` has the run's "losses" and "scores", either of which may be empty. `summary` leads
     the page, and `notes` follow it. With `value_range`, pictures show what the model saw."""
@@ -40,7 +42,7 @@ def write_report(
     templates = Environment(loader=PackageLoader("swin_det.reporting", ""), autoescape=True)
     templates.filters.update(printable=printable, png=partial(_png, work_dir / PICTURE_FOLDER))
     page = dict(title=title, notes=notes, tables=score_tables(metrics), charts=charts, **curves)
-    page["summary"] = summary
+    page |= dict(summary=summary, errors=breakdown and error_table(breakdown))
     if curves["losses"] and (work_dir / BATCHES).exists():
         page["batches"] = b64encode((work_dir / BATCHES).read_bytes()).decode()
     details = {} if evaluation is None else _details(evaluation, value_range)

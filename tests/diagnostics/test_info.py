@@ -11,6 +11,7 @@ from swin_det.config.loading import load_config
 from swin_det.diagnostics.info import info
 from tests.detectors import build_detector
 from tests.helpers import NARROW, one_and_sweep
+from tests.runs import RELEASED
 
 
 @pytest.mark.parametrize(
@@ -25,7 +26,7 @@ from tests.helpers import NARROW, one_and_sweep
 )
 @pytest.mark.slow
 def test_published_figures(config, millions, billions):
-    summary = info(config)
+    summary = info(config).summary
     assert summary.parameters == sum(part.parameters for part in summary.parts)
     assert summary.parameters == pytest.approx(millions * 1e6, rel=0.03)
     assert summary.multiply_adds == pytest.approx(billions * 1e9, rel=0.03)
@@ -61,7 +62,32 @@ def test_flop_counters_see_the_default_back_ends_layers():
 
 
 def test_a_stage_that_never_runs_is_not_counted():
-    summary = info("mask_rcnn_swin_t_lite", (64, 64))
+    summary = info("mask_rcnn_swin_t_lite", (64, 64)).summary
     assert [part.name for part in summary.parts[1:5]] == ["stage 0", "stage 1", "stage 2", "neck"]
     model = build_detector(load_config("mask_rcnn_swin_t_lite").model)
     assert summary.parameters == sum(weight.numel() for weight in model.parameters()) < 16e6
+
+
+def test_a_checkpoint_and_its_speed(trained, tmp_path, capsys):
+    checkpoint = str(trained[0] / "best.pth")
+    arguments = ["--image-size", "128", "128", "--json"]
+    assert main(["info", str(trained[0] / "demo.py"), *arguments]) == 0
+    of_config = json.loads(capsys.readouterr().out)
+    assert main(["info", checkpoint, *arguments, "--speed", "--plots", str(tmp_path)]) == 0
+    described = json.loads(capsys.readouterr().out)
+    assert {key: described[key] for key in of_config} == of_config
+    assert described["images"] == "validation images" and described["objects"] > 0
+    assert described["latency_ms"] > 0 and described["fps"] > 0
+    assert (tmp_path / "bias_tables.png").exists()
+
+
+def test_the_speed_of_a_config_says_what_was_timed(tiny, capsys):
+    assert main(["info", str(tiny), "--speed", "--image-size", "64", "64"]) == 0
+    assert "on noise, with untrained weights" in capsys.readouterr().out
+
+
+def test_a_checkpoint_is_counted_at_its_own_size_and_classes():
+    summary = info(file := RELEASED / "run/best.pth").summary
+    weights = torch.load(file)["state_dict"]
+    assert summary.image_size == (64, 64)
+    assert summary.parameters == sum(weight.numel() for weight in weights.values())

@@ -42,6 +42,11 @@ class DataSource:
             raise InputError("--images needs --data, --train-file or --val-file.")
         return any(flag is not None for flag in (self.data, self.train_file, self.val_file))
 
+    @property
+    def folders(self) -> tuple[str, ...]:
+        """The value of `--data`, as it holds from any current folder."""
+        return () if self.data is None else (str(Path(self.data).expanduser().absolute()),)
+
     def for_training(self) -> tuple[Location, Location]:
         files = self.annotation_files()
         validation = self._named("val", self.val_file, files, optional=True)
@@ -54,15 +59,37 @@ class DataSource:
             return location._replace(part="train"), location._replace(part="val")
         return location, self.location(validation, self.val_images)
 
-    def for_testing(self) -> tuple[Location, bool]:
-        """Return the labels to score on, and whether the file is one that training divides."""
+    def for_testing(self, split: str | None = None) -> tuple[Location, bool]:
+        """Return the labels to score on, and whether the file is one that training divides.
+        With no `split`, those are the validation labels, or else the test labels."""
+        if split in ("train", "test") and self.val_file is not None:
+            raise InputError(f"--val-file names the labels to score, so leave out --split {split}.")
+        if split == "train":
+            return self.for_training()[0], False
+        if split == "test":
+            return self.location(self._test_file()), False
         files = self.annotation_files()
         file = self._named("val", self.val_file, files, optional=True)
-        if file is None and self.train_file is None:
+        if file is None and self.train_file is None and split is None:
             file = self._named("test", None, files, optional=True)
         if file is not None:
             return self.location(file, self.val_images), self.val_file is None and len(files) == 1
         return self.for_training()[0]._replace(part=None), True
+
+    def _test_file(self) -> Path:
+        files = [file for file in self.annotation_files() if role_of_file(file) == "test"]
+        files = files or coco.test_dev_files(on_disk(Path(self.data or "").expanduser())[0])
+        if len(files) > 1:
+            raise InputError(
+                f"Several files could be the test split: {some_of(files, 10)}. Choose with "
+                "--val-file FILE, in place of --split."
+            )
+        if not files:
+            raise InputError(
+                f"{self.data} has no labels for a test split. Name them with --val-file FILE, in "
+                "place of --split. For images without labels, use `swin-det predict`."
+            )
+        return files[0]
 
     def annotation_files(self) -> list[Path]:
         return self.found.labels
@@ -75,6 +102,8 @@ class DataSource:
         if not on_disk(data)[0].exists():
             raise InputError(f"The data folder {data} does not exist. Check --data.")
         found = find_labels(data, bool(self.images))
+        if not found.labels:
+            found = found._replace(labels=coco.test_dev_files(on_disk(data)[0]))
         if not (found.labels or self.train_file or self.val_file):
             raise nothing_found(on_disk(data)[0])
         return found
@@ -101,7 +130,9 @@ class DataSource:
         is_selection = bool(self.train_file or self.val_file or is_split_named or not is_whole_set)
         account = account_for(root, splits, is_selection)
         for file in self._unused_splits():
-            if is_selection or role_of_file(file) == "test":
+            if role_of_file(file) == "test":
+                problems.note(f"Training does not use {file}. `test --split test` scores it.")
+            elif is_selection:
                 problems.note(f"Training does not use {file}.")
             else:
                 remedy = "Name them with --train-file or --val-file, or add them with --data."
@@ -165,13 +196,22 @@ class JoinedSources:
     sources: tuple[DataSource, ...]
     skip_missing: bool
 
+    @property
+    def folders(self) -> tuple[str, ...]:
+        return tuple(folder for source in self.sources for folder in source.folders)
+
     def for_training(self) -> tuple[Location, Location]:
         sets = tuple(source.for_training() for source in self.sources)
         first = Location(*sets[0][0][:2], sets=sets)
         return first._replace(part="train"), first._replace(part="val")
 
-    def for_testing(self) -> tuple[Location, bool]:
-        return self.for_training()[1], False
+    def for_testing(self, split: str | None = None) -> tuple[Location, bool]:
+        training, validation = self.for_training()
+        if split != "test":
+            return training if split == "train" else validation, False
+        tests = [source.for_testing(split)[0] for source in self.sources]
+        trainings = [pair[0]._replace(part=None, covers_classes=False) for pair in training.sets]
+        return validation._replace(sets=tuple(zip(trainings, tests, strict=True))), False
 
     @property
     def found(self) -> Found:

@@ -21,6 +21,11 @@ def find(root: Path, tree: Tree) -> list[Path]:
     return list(filter(_holds_instances, files))
 
 
+def test_dev_files(root: Path) -> list[Path]:
+    """COCO's lists of the images that only its server has the labels of."""
+    return sorted(root.absolute().glob("annotations/image_info_test-dev*.json"))
+
+
 def image_folder(labels: Path) -> Path:
     base = base_of(labels)
     return own_folder(labels) or (base / "images" if (base / "images").is_dir() else base)
@@ -66,6 +71,8 @@ def own_folder(file: Path) -> Path | None:
     """`train2017/` or `images/train2017/` for `instances_train2017.json`, else the only folder
     of the same role."""
     base, name = base_of(file), file.stem.removeprefix("instances_")
+    if name.startswith("image_info_"):  # test-dev2017 is a part of test2017
+        name = name.removeprefix("image_info_").replace("-dev", "")
     folders = [f for top in (base, base / "images") for f in sorted(top.glob("*/")) if f.is_dir()]
     if named := [folder for folder in folders if folder.name == name != "annotations"]:
         return named[0]

@@ -1,0 +1,73 @@
+"""`scores.json`: all that `compare` needs to know of a run, so that it needs no model or data."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from swin_det.data.values import read_json
+from swin_det.errors import InputError
+from swin_det.evaluation.bootstrap import RESAMPLES, Estimate, Resampled
+from swin_det.files import replacing
+
+FORMAT_VERSION = 1
+_DECIMALS = 6
+
+
+class Cost(NamedTuple):
+    parameters: int
+    multiply_adds: int | None  # of one pass at the test size, where they can be counted
+
+
+@dataclass(frozen=True)
+class ScoreCard:
+    data: str  # the images, in words
+    resampled: Resampled
+    class_ap: Mapping[str, Mapping[str, float | None]]  # by kind and class name
+    seed: int | None
+    settings: Mapping[str, Any]  # all else that could change the scores
+    cost: Cost
+
+    def write(self, path: Path) -> None:
+        ap = {
+            kind: dict(value=each.value, resampled=_as_json(each.resampled))
+            for kind, each in self.resampled.ap.items()
+        }
+        contents = dict(format_version=FORMAT_VERSION, data=self.data, seed=self.seed)
+        contents |= self.cost._asdict() | dict(settings=self.settings, class_ap=self.class_ap)
+        contents |= self.resampled._asdict() | dict(ap=ap)
+        with replacing(path) as file:
+            file.write(json.dumps(contents).encode() + b"\n")
+
+    @classmethod
+    def read(cls, path: Path) -> "ScoreCard":
+        saved = read_json(path)
+        try:
+            if saved["format_version"] > FORMAT_VERSION:
+                raise InputError(f"{path} was written by a later swin_det. Upgrade swin_det.")
+            ap = {kind: _estimate(**each) for kind, each in saved["ap"].items()}
+            return cls(
+                data=str(saved["data"]),
+                resampled=Resampled(saved["images"], saved["labels"], ap),
+                class_ap={kind: dict(each) for kind, each in saved["class_ap"].items()},
+                seed=saved["seed"],
+                settings=dict(saved["settings"]),
+                cost=Cost(saved["parameters"], saved["multiply_adds"]),
+            )
+        except InputError:
+            raise
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise InputError(
+                f"{path} is damaged ({error!r}). Score the checkpoint again with `swin-det test`."
+            ) from error
+
+
+def _as_json(values: np.ndarray) -> list[float | None]:
+    return [None if np.isnan(value) else round(value, _DECIMALS) for value in values.tolist()]
+
+
+def _estimate(value: float, resampled: list[float | None]) -> Estimate:
+    return Estimate(float(value), np.array(resampled, float).reshape(RESAMPLES))
