@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, stdev
@@ -74,10 +74,23 @@ def compare(folders: Sequence[str | Path]) -> list[dict[str, Any]]:
             rows.append(Row((run,)))
         else:
             rows[index] = Row((*rows[index].runs, run))
-    keys = dict.fromkeys(key for row in rows for key in row.card.settings)
-    first = rows[0].card.settings
-    differing = [k for k in keys if any(row.card.settings.get(k) != first.get(k) for row in rows)]
+    differing = _differing([row.card.settings for row in rows])
     return [_record(row, rows[0], differing) for row in rows]
+
+
+def _differing(settings: list[Mapping[str, Any]]) -> list[str]:
+    """Return the keys whose values differ. Those of parts that some runs lack come last."""
+    trained = [each for each in settings if any(map(_is_config_entry, each))]  # not exported files
+    keys = []
+    for key in dict.fromkeys(key for each in settings for key in each):
+        first, *others = (each.get(key) for each in (trained if _is_config_entry(key) else settings))
+        if any(value != first for value in others):
+            keys.append(key)
+    return sorted(keys, key=lambda k: _is_config_entry(k) and any(k not in each for each in trained))
+
+
+def _is_config_entry(key: str) -> bool:
+    return "." in key
 
 
 def _record(row: Row, first: Row, settings: list[str]) -> dict[str, Any]:
