@@ -17,7 +17,7 @@ def in_onnxruntime(setup: Setup) -> dict[str, str]:
     options.intra_op_num_threads = torch.get_num_threads()
     # Its idle threads would spin through the next contender's turn.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    graph = backbone_to_onnx(peers.ours(peers.TINY).eval())
+    graph = backbone_to_onnx(peers.ours(peers.TINY).eval()).SerializeToString()
     session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
     images = setup.images()
 

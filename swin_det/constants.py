@@ -7,6 +7,7 @@ CHECKPOINT_LAYOUTS = ("swin-det", "mmdet", "official")
 EXPORT_PARTS = ("backbone", "detector", "end-to-end")
 LABEL_OUTPUTS = ("coco", "yolo", "labelme", "csv")
 LOGGERS = ("tensorboard", "wandb", "mlflow")
+RUNTIMES = ("onnxruntime", "openvino")
 SPLITS = ("train", "val", "test")
 TABLE_FORMATS = ("markdown", "latex", "csv")
 DEFAULT_SCORE = 0.3

@@ -77,7 +77,7 @@ class RunSpec:
     no_flip: bool = False
     max_detections: int | None = None  # for one image, or one tile
     scored_detections: int | None = None  # for a whole image
-    proposals: int | None = None  # the fewest that the RPN passes on in testing
+    proposals: int | None = None  # that the RPN passes on in testing; unless given, at least
     started_from: str | None = None
     epochs: int | None = None
     warm_up_steps: int | None = None  # at most

@@ -43,12 +43,12 @@ def labelled_batch(sizes=((120, 150), (97, 131))):
     return dict(inputs=inputs, data_samples=samples)
 
 
-def tiny_config(name="demo"):
+def tiny_config(name="demo", width=4):
     """A Mask R-CNN or Cascade of a few thousand weights, with every kind of randomness left in."""
-    cfg, width = load_config(name), 4
+    cfg = load_config(name)
     cfg.model.backbone.update(embed_dims=width, depths=(2, 1, 1, 1), num_heads=(1, 1, 1, 1))
     cfg.model.backbone.update(window_size=4, mlp_ratio=1, drop_path_rate=0.2, init_cfg=None)
-    stages = len(cfg.model.neck.in_channels)
+    stages = cfg.model.backbone.get("out_indices") or range(len(cfg.model.neck.in_channels))
     for node in nested_dicts(cfg.model):
         for key in node.keys() & {
             "in_channels",
@@ -60,7 +60,7 @@ def tiny_config(name="demo"):
             node[key] = width
         node.update(dict.fromkeys(node.keys() & {"nms_pre", "max_per_img", "num"}, 12))
         node.update(dict.fromkeys(node.keys() & {"num_groups"}, 2))
-    cfg.model.neck.in_channels = [width * 2**stage for stage in range(stages)]
+    cfg.model.neck.in_channels = [width * 2**stage for stage in stages]
     set_image_size(cfg, (64, 64))
     for phase in ("train", "val", "test"):
         cfg[f"{phase}_dataloader"].update(num_workers=0, persistent_workers=False)

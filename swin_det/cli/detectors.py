@@ -9,6 +9,7 @@ from typing import Any
 from swin_det.cli import flags
 from swin_det.cli.printing import table
 from swin_det.constants import CHECKPOINT_LAYOUTS, DEFAULT_SCORE, EXPORT_PARTS, LABEL_OUTPUTS
+from swin_det.errors import import_extra
 
 
 def add_models(parser: ArgumentParser) -> None:
@@ -49,7 +50,9 @@ def add_predict(parser: ArgumentParser) -> None:
     flags.add_tta(parser)
     add("--batch-size", type=flags.count, metavar="N", help="default: 4 on a GPU, else 1")
     flags.add_device(parser)
+    flags.add_runtime(parser)
     flags.add_max_detections(parser)
+    flags.add_proposals(parser)
     add("--ids", metavar="DIR|FILE", help="take image and category ids from these labels")
     flags.add_image_size(parser, "default: the size used in training")
     flags.add_config_option(parser)
@@ -89,10 +92,17 @@ def add_export(parser: ArgumentParser) -> None:
     parser.add_argument("--part", choices=EXPORT_PARTS, help=text)
     flags.add_image_size(parser, "default: the size used in training")
     flags.add_max_detections(parser)
+    flags.add_proposals(parser)
+    text = "eight-bit weights and products; a checkpoint's default part is then end-to-end"
+    parser.add_argument("--int8", action="store_true", help=text)
+    text = "calibrate --int8 on this set's training images, and score it on the validation images"
+    parser.add_argument("--data", action="append", metavar="DIR", help=text)
     flags.add_config_option(parser)
 
 
 def run_export(**options: Any) -> None:
+    for module in ("onnx", "onnxruntime", "onnxscript"):
+        import_extra(module, "onnx")
     from swin_det.export.writing import export
 
     print(export(**options))

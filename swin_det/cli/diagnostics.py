@@ -10,6 +10,7 @@ from typing import Any
 
 from swin_det.cli import flags
 from swin_det.cli.printing import table
+from swin_det.errors import printable, some_of
 
 
 def add_doctor(parser: ArgumentParser) -> None:
@@ -46,28 +47,39 @@ def _benchmark(device: str | None) -> None:
 def add_info(parser: ArgumentParser) -> None:
     """Show shapes, parameters and multiply-adds by stage, and the speed."""
     add = parser.add_argument
-    add("source", metavar="MODEL", help="a config or a checkpoint, by its path or its name")
+    add("source", metavar="MODEL", help="a config, a checkpoint or an exported file")
     text = "default: the --image-size of training, or else 1280 800, as in the published figures"
     flags.add_image_size(parser, text)
     add("--plots", type=Path, metavar="DIR", help="draw windows, masks and biases")
     add("--speed", action="store_true", help="time the whole detector, one image at a time")
     flags.add_device(parser)
+    flags.add_runtime(parser)
     flags.add_config_option(parser)
     flags.add_json(parser)
 
 
 def run_info(as_json: bool, **options: Any) -> None:
-    from swin_det.diagnostics.info import info
+    from swin_det.diagnostics.info import FileSummary, info
 
     with redirect_stdout(sys.stderr):  # mmengine logs to standard output
         summary, speed = info(**options)
     if as_json:
         print(json.dumps(asdict(summary) | (asdict(speed) if speed else {}), indent=2))
         return
-    _print_tables(summary)
+    if isinstance(summary, FileSummary):
+        _print_facts(asdict(summary))
+    else:
+        _print_tables(summary)
     if speed is not None:
         print(f"Latency: {speed.latency_ms:.0f} ms. Frames a second (FPS): {speed.fps:.3g}.")
         print(f"Timed on {speed.device}, on {speed.images}; {speed.objects:.0f} objects in each.")
+
+
+def _print_facts(facts: dict[str, Any]) -> None:
+    for name, value in facts.items():
+        if value is not None:
+            text = some_of(value, 10) if isinstance(value, list) else str(value)
+            print(printable(f"{name.replace('_', ' '):<12} {text}"))
 
 
 def _print_tables(summary: Any) -> None:

@@ -3,7 +3,7 @@
 from argparse import SUPPRESS, Action, ArgumentParser, ArgumentTypeError
 from typing import Any
 
-from swin_det.constants import SCORERS, SPLITS
+from swin_det.constants import RUNTIMES, SCORERS, SPLITS
 
 
 def add_config(parser: ArgumentParser) -> None:
@@ -39,6 +39,16 @@ def add_scorer(parser: ArgumentParser) -> None:
 def add_max_detections(parser: ArgumentParser) -> None:
     text = "the most objects to keep and to score in one image"
     parser.add_argument("--max-detections", type=count, metavar="N", help=text)
+
+
+def add_proposals(parser: ArgumentParser) -> None:
+    text = "the boxes that the RPN passes on; fewer are quicker"
+    parser.add_argument("--proposals", type=count, metavar="N", help=text)
+
+
+def add_runtime(parser: ArgumentParser) -> None:
+    text = f"what runs an exported file; default: {RUNTIMES[0]}"
+    parser.add_argument("--runtime", choices=RUNTIMES, help=text)
 
 
 def add_split(parser: ArgumentParser) -> None:

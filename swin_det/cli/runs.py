@@ -61,7 +61,7 @@ def run_train(resume: bool | str, **options: Any) -> None:
 
 
 def add_test(parser: ArgumentParser) -> None:
-    """Score a checkpoint: COCO AP, printed and written to metrics.json."""
+    """Score a checkpoint or an exported file: COCO AP, printed and written to metrics.json."""
     parser.add_argument("config", metavar="[CONFIG]", help="default: the checkpoint's own")
     flags.add_run_flags(parser)
     # With one argument, `evaluate` takes it for the checkpoint. nargs="?" would refuse a flag
@@ -69,6 +69,8 @@ def add_test(parser: ArgumentParser) -> None:
     flags.add_checkpoint(parser).required = False
     flags.add_split(parser)
     flags.add_tta(parser)
+    flags.add_proposals(parser)
+    flags.add_runtime(parser)
     parser.add_argument("--show-dir", metavar="DIR", help="draw ground truth beside predictions")
     parser.add_argument("--out", metavar="FILE.pkl", help="save the predictions as mmdet does")
 

@@ -48,7 +48,9 @@ def _set_data_and_model(cfg: Config, spec: RunSpec) -> None:
     test_cfg = cfg.model.get("test_cfg")
     if spec.max_detections is not None:
         limits.set_max_detections(test_cfg, spec.max_detections, limits.query_count(cfg.model))
-    if spec.proposals is not None:
+    if spec.proposals is not None and "proposals" in spec.given:
+        limits.set_proposals(test_cfg, spec.proposals)
+    elif spec.proposals is not None:
         limits.raise_proposals(test_cfg, spec.proposals)
 
 

@@ -49,6 +49,15 @@ def set_max_detections(test_cfg: Any, count: int, queries: int | None) -> None:
         raise_proposals(test_cfg, PROPOSALS_PER_OBJECT * count)
 
 
+def set_proposals(test_cfg: Any, count: int) -> None:
+    if not isinstance(count, int) or count < 1:
+        raise InputError(f"--proposals is a whole number above 0, not {count!r}.")
+    if "max_per_img" not in (rpn := _rpn_of(test_cfg)):
+        raise InputError("--proposals limits the boxes of an RPN, and this model has none.")
+    rpn["max_per_img"] = count
+    _raise_limit(rpn, "nms_pre", count)
+
+
 def raise_proposals(test_cfg: Any, count: int) -> None:
     _raise_limit(_rpn_of(test_cfg), "max_per_img", count)
 

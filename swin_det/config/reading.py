@@ -61,34 +61,45 @@ def read_training_data(
     return replace(data, identity=Identity.of(training_labels), value_range=value_range)
 
 
+def read_given_split(
+    source: Source, name: str | None, trained: RunSpec, leniency: Leniency, notes: Notes
+) -> Split:
+    """Read the labels that the data flags and `--split` name. Of a file that training divided,
+    those are the held-out ones, or the others for `--split train`."""
+    location, is_only_split = source.for_testing(name)
+    if location.part and not location.sets and trained.hold_out:
+        location = location._replace(covers_classes=trained.hold_out.covers_classes)
+    (split,) = read_splits([location], leniency)
+    if location.sets or format_of(location.file) is not coco:  # else it names all it has
+        _account_for(source, [split], notes)
+    if name != "train" and (held_out := _held_out_of(split, trained)):
+        notes.info("Training divided this file, so only the images that it held out count.")
+        return held_out
+    if is_only_split:
+        notes.warn(f"All images of {location.file} are scored, even any that were trained on.")
+    return split
+
+
 def read_test_data(cfg: Config, flags: RunSpec, source: Source, trained: RunSpec) -> RunData:
-    """Read the labels to score on. Of a file that training divided, those are the held-out ones,
-    or the others for `--split train`."""
+    """Read the labels to score on: those of the flags, or else the config's."""
     notes, given = Notes(), dict[Phase, Split]()
     with_options = apply(cfg, RunSpec(overrides=flags.overrides))
     leniency = Leniency(source.skip_missing, takes_raw_files(with_options))
     if source:
-        location, is_only_split = source.for_testing(flags.split)
-        if location.part and not location.sets and trained.hold_out:
-            location = location._replace(covers_classes=trained.hold_out.covers_classes)
-        (split,) = read_splits([location], leniency)
-        if location.sets or format_of(location.file) is not coco:  # else it names all it has
-            _account_for(source, [split], notes)
-        if flags.split != "train" and (held_out := _held_out_of(split, trained)):
-            notes.info("Training divided this file, so only the images that it held out count.")
-            split = held_out
-        elif is_only_split:
-            notes.warn(f"All images of {location.file} are scored, even any that were trained on.")
-        given["test"] = split
+        given["test"] = read_given_split(source, flags.split, trained, leniency, notes)
     elif "test" in flags.data:
         (given["test"],) = read_splits([flags.data["test"]], leniency)
     locations = {phase: split.location for phase, split in given.items()}
     draft = apply(cfg, RunSpec(data=locations, overrides=flags.overrides))
     data = _read(draft, ("test",), source, given, leniency, notes)
-    for split in data.splits["test"]:
-        if _was_trained_on(split.annotations, trained):
-            notes.warn(f"The checkpoint was trained on the images of {split.location.file}.")
+    notes.warn(*(describe_overlap(split, trained) for split in data.splits["test"]))
     return data
+
+
+def describe_overlap(split: Split, trained: RunSpec) -> str | None:
+    if _was_trained_on(split.annotations, trained):
+        return f"The checkpoint was trained on the images of {split.location.file}."
+    return None
 
 
 def stated_split(config: Any, split: str) -> Location:

@@ -38,8 +38,8 @@ def read_detector(source: str | Path, with_stuff: bool = False) -> Checkpoint:
         )
     if str(source).lower().endswith(".onnx"):
         raise InputError(
-            f"{source} is an ONNX file, and a checkpoint is wanted here. To score an end-to-end "
-            "file, run `swin-det predict --score 0.05 --ids LABELS.json`, then `swin-det eval`."
+            f"{source} is an ONNX file, and a checkpoint is wanted here. `predict`, `test` "
+            "and `info` take an exported file."
         )
     checkpoint = read_checkpoint(source)
     if checkpoint.published:  # some files list no classes

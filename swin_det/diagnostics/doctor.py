@@ -12,7 +12,16 @@ from swin_det.constants import CONFIGS
 from swin_det.ops import backends
 
 _NEEDED = ("torch", "torchvision", "mmdet", "mmengine", "mmcv", "cv2", "pycocotools")
-_OPTIONAL = ("onnx", "onnxruntime", "hotcoco", "tensorboard", "wandb", "mlflow", "triton")
+_OPTIONAL = (
+    "onnx",
+    "onnxruntime",
+    "openvino",
+    "hotcoco",
+    "tensorboard",
+    "wandb",
+    "mlflow",
+    "triton",
+)
 _WINDOW, _HEAD_WIDTH = (7, 7), 32  # Swin-T's
 
 

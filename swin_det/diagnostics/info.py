@@ -1,5 +1,6 @@
-"""Describe a detector, from its config or its checkpoint."""
+"""Describe a detector, from its config, its checkpoint or its exported file."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,17 +10,39 @@ from swin_det.config.image_size import test_scale
 from swin_det.config.loading import is_checkpoint, load_config
 from swin_det.config.trained import read_detector, trained_config
 from swin_det.diagnostics.plots import draw_architecture
-from swin_det.diagnostics.speed import Speed, measure_speed
+from swin_det.diagnostics.speed import Speed, measure_file_speed, measure_speed
 from swin_det.engine.cost import Summary, countable_model, summarize
 from swin_det.errors import InputError
 from swin_det.files import writing_to
 from swin_det.plugin.loading import load_weights
+from swin_det.predictor.onnx_predictor import (
+    is_onnx,
+    load_onnx,
+    metadata_of,
+    read_graph,
+    refuse_runtime,
+)
 from swin_det.weights.checkpoint import Checkpoint
 from swin_det.weights.layouts import under_prefix
 
 
+@dataclass(frozen=True)
+class FileSummary:
+    """Of an exported file. What its metadata does not state is None."""
+
+    megabytes: float
+    nodes: int
+    inputs: list[str]
+    outputs: list[str]
+    parameters: int | None
+    int8: str | None  # "static" or "dynamic"
+    image_size: list[int] | None
+    proposals: int | None
+    classes: list[str] | None
+
+
 class Description(NamedTuple):
-    summary: Summary
+    summary: Summary | FileSummary
     speed: Speed | None
 
 
@@ -30,8 +53,15 @@ def info(
     speed: bool = False,
     device: str | None = None,
     config: str | Path | None = None,
+    runtime: str | None = None,
 ) -> Description:
     """The arguments are the command's flags. Only `plots` reads a config's pretrained weights."""
+    if is_onnx(source):
+        if image_size or plots or config:
+            raise InputError("--image-size, --plots and --config do not go with an ONNX file.")
+        timed = measure_file_speed(load_onnx(source, device, runtime)) if speed else None
+        return Description(_summarize_file(source), timed)
+    refuse_runtime(runtime, source)
     cfg, checkpoint = _read(source, config)
     trained_size = test_scale(cfg) if checkpoint and checkpoint.spec.image_size else None
     summary = summarize(cfg, image_size or trained_size)
@@ -39,6 +69,18 @@ def info(
         _draw(cfg, checkpoint, plots.expanduser())
     return Description(
         summary, measure_speed(cfg, checkpoint, image_size, device) if speed else None
+    )
+
+
+def _summarize_file(source: str | Path) -> FileSummary:
+    graph = read_graph(source)
+    facts, keys = metadata_of(graph), ("parameters", "int8", "image_size", "proposals", "classes")
+    return FileSummary(
+        round(Path(source).expanduser().stat().st_size / 1e6, 1),
+        len(graph.graph.node),
+        [each.name for each in graph.graph.input],
+        [each.name for each in graph.graph.output],
+        *map(facts.get, keys),
     )
 
 

@@ -1,13 +1,10 @@
 """The time that a whole detector takes for an image."""
 
-import platform
-import re
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import cycle, islice
-from pathlib import Path
 from statistics import fmean, median
 from time import perf_counter
 
@@ -18,10 +15,11 @@ from mmengine.config import Config
 from swin_det.config.data import locations_of
 from swin_det.config.image_size import test_scale
 from swin_det.data.labels.splits import read_splits
-from swin_det.engine.process import choose_device
+from swin_det.engine.process import choose_device, describe_processor
 from swin_det.errors import InputError
 from swin_det.inference.detector import Detector
 from swin_det.predictor.base import LimitWarning
+from swin_det.predictor.onnx_predictor import OnnxPredictor
 from swin_det.predictor.pixels import PixelReader
 from swin_det.predictor.saved_model import model_of
 from swin_det.run_spec import RunSpec
@@ -53,15 +51,20 @@ def measure_speed(
     saved = model_of(cfg, RunSpec.of_flags(image_size=image_size), checkpoint, cfg.filename)
     images, kind = _validation_images(cfg, saved.reader), "validation images"
     if not images:
-        images, kind = [noise(image_size or test_scale(cfg), saved.reader)], "noise"
+        images, kind = [_noise(image_size or test_scale(cfg), saved.reader)], "noise"
     if checkpoint is None:
         kind += ", with untrained weights"
-    return time_detector(Detector(saved, chosen), images, kind, describe_processor(chosen))
+    return _timed(Detector(saved, chosen), images, kind, describe_processor(chosen))
 
 
-def time_detector(
-    detector: Detector, images: Sequence[np.ndarray], kind: str, device: str
-) -> Speed:
+def measure_file_speed(model: OnnxPredictor) -> Speed:
+    """An exported file does not know where its data is, so it is timed on noise."""
+    cpu, images = torch.device("cpu"), [_noise(model.facts.get("image_size"), model.reader)]
+    where = f"{describe_processor(cpu)}, in {model.runtime}"
+    return _timed(Detector(model, cpu), images, "noise", where)
+
+
+def _timed(detector: Detector, images: Sequence[np.ndarray], kind: str, device: str) -> Speed:
     seconds, counts = [], []
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", LimitWarning)
@@ -73,22 +76,10 @@ def time_detector(
     return Speed(1000 * median(seconds), 1 / fmean(seconds), fmean(counts), kind, device)
 
 
-def noise(size: tuple[int, int] | None, reader: PixelReader) -> np.ndarray:
+def _noise(size: tuple[int, int] | None, reader: PixelReader) -> np.ndarray:
     width, height = sorted(size or _USUAL_SIZE, reverse=True)
     channels = reader.channels if reader.is_raw else 3
     return np.random.default_rng(0).integers(256, size=(height, width, channels), dtype=np.uint8)
-
-
-def describe_processor(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    if device.type != "cpu":
-        return str(device)
-    name = platform.processor() or platform.machine()
-    with suppress(OSError):  # on Linux, those two give only the architecture
-        if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
-            name = found[1]
-    return f"{name} (threads: {torch.get_num_threads()})"
 
 
 def _validation_images(cfg: Config, reader: PixelReader) -> list[np.ndarray]:

@@ -16,7 +16,8 @@ from swin_det.config.settings import Origin
 from swin_det.config.trained import read_detector, resolve_testing, trained_config
 from swin_det.constants import DEFAULT_SCORE, SPLITS
 from swin_det.data.labels.source import DataFlag, DataSource, source_of
-from swin_det.engine.outcome import Outcome, save_results
+from swin_det.engine.exported import evaluate_file
+from swin_det.engine.outcome import Outcome, facts_of, save_results
 from swin_det.engine.process import lock_work_dir, running_on, this_machine
 from swin_det.engine.runner import SwinDetRunner
 from swin_det.engine.scoring_loops import DumpResults
@@ -27,6 +28,7 @@ from swin_det.files import writing_to
 from swin_det.plugin.amp import fp32_predictions
 from swin_det.plugin.checkpointer import without_timings, write_metrics
 from swin_det.plugin.metric import evaluation_of
+from swin_det.predictor.onnx_predictor import is_onnx, load_onnx, refuse_runtime
 from swin_det.reporting.samples import draw_every_image
 from swin_det.run_spec import RunSpec
 from swin_det.weights.zoo import Published
@@ -52,13 +54,15 @@ def evaluate(
     amp: bool = False,
     scorer: str | None = None,
     max_detections: int | None = None,
+    proposals: int | None = None,
+    runtime: str | None = None,
     device: str | None = None,
     cfg_options: Mapping[str, Any] | None = None,
     launcher: str = "none",
 ) -> Metrics:
     """Score a split of the data, and return the metrics. The arguments are the flags of
     `swin-det test`. The classes, and any `--image-size` of training, come from the checkpoint,
-    which needs no config: `evaluate("best.pth")`."""
+    which needs no config: `evaluate("best.pth")`. An end-to-end ONNX file may take its place."""
     if out is not None and Path(out).suffix not in (".pkl", ".pickle"):
         raise InputError(f"--out writes a pickle, as mmdet does, so {out} must end in .pkl.")
     if split not in (None, *SPLITS):
@@ -80,7 +84,20 @@ def evaluate(
         amp=amp,
         scorer=scorer,
         max_detections=max_detections,
+        proposals=proposals,
     )
+    if is_onnx(checkpoint):
+        of_torch = dict(config=config, out=out, amp=amp, cfg_options=cfg_options, tta=tta)
+        of_torch["launcher"] = launcher != "none"
+        if given := next((key for key, value in of_torch.items() if value), None):
+            name = "A config" if given == "config" else f"--{given.replace('_', '-')}"
+            raise InputError(f"{name} goes with a checkpoint, and {checkpoint} is an ONNX file.")
+        if not source:
+            raise InputError("An ONNX file does not know where its data is. Give --data DIR.")
+        model = load_onnx(checkpoint, device, runtime, image_size=image_size, proposals=proposals)
+        flags = replace(flags, work_dir=Path(work_dir).expanduser() if work_dir else None)
+        return evaluate_file(model, Path(checkpoint), source, flags, show_dir)
+    refuse_runtime(runtime, checkpoint)
     with running_on(device, launcher) as held:
         if source:
             source.for_testing(split)  # before a download, as it may be wrong
@@ -125,7 +142,8 @@ def _run(
     write_metrics(metrics, runner.work_dir)
     evaluation, advice, breakdown = evaluation_of(runner.test_evaluator), [], None
     if evaluation:
-        metrics.summary, breakdown = save_results(runner, evaluation, origin)
+        folder, facts = Path(runner.work_dir), facts_of(runner, origin)
+        metrics.summary, breakdown = save_results(folder, evaluation, facts, submits=True)
     if evaluation and evaluation.truth.instances:
         if published and evaluation.truth.classes == COCO_NAMES:
             comparison = _beside_published(metrics, len(evaluation.truth.images), published)

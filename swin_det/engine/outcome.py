@@ -1,9 +1,8 @@
 """What `train` and `test` leave in their folder, and say, once the images have been scored."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-
-from mmengine.config import Config
+from typing import Any, NamedTuple
 
 from swin_det.config.image_size import test_scale
 from swin_det.config.settings import Origin, settings_of
@@ -26,21 +25,39 @@ class Outcome(dict[str, float | None]):
     summary: Sequence[str] = ()  # the lines that its command ends with
 
 
+class RunFacts(NamedTuple):
+    """What `compare` shows of a run beside its scores."""
+
+    seed: int | None
+    settings: Mapping[str, Any]
+    cost: Cost
+
+
+def facts_of(runner: SwinDetRunner, origin: Origin) -> RunFacts:
+    try:
+        summary = summarize(runner.cfg, test_scale(runner.cfg))
+        cost = Cost(summary.parameters, summary.multiply_adds)
+    except Exception as error:  # a custom part may fail in any way, and the run is done
+        runner.logger.info(f"The multiply-adds are not counted: {error}")
+        cost = Cost(count_parameters(runner.model), None)
+    return RunFacts(origin.seed, settings_of(origin, runner.cfg, runner.spec), cost)
+
+
 def save_results(
-    runner: SwinDetRunner, evaluation: Evaluation, origin: Origin
+    folder: Path, evaluation: Evaluation, facts: RunFacts, submits: bool = False
 ) -> tuple[list[str], Breakdown | None]:
-    """Write the detections, the mistakes and the scores. Return what to tell the user of them, and
-    the mistakes for the report. Call in the first process."""
-    folder, breakdown = Path(runner.work_dir), break_down(evaluation)
+    """Write the detections, the mistakes and the scores, or with `submits` and no labels, the files
+    for an evaluation server. Return what to tell the user, and the mistakes for the report."""
+    breakdown = break_down(evaluation)
     with writing_to(folder):  # an earlier run's must not pass for this one's
         for name in (MISTAKES, SCORES):
             (folder / name).unlink(missing_ok=True)
     write_detections(evaluation, folder / DETECTIONS)
     if not evaluation.truth.instances:
-        return [] if runner.spec.trains else _submit(evaluation, folder), None
+        return _submit(evaluation, folder) if submits else [], None
 
     lines = []
-    if (card := _score_card(runner, evaluation, origin)).resampled.ap:
+    if (card := _score_card(evaluation, facts)).resampled.ap:
         card.write(folder / SCORES)
         figures = [
             f"{KINDS[kind].lower()} AP {ap.value:.3f} {interval_text(ap.interval)}"
@@ -69,7 +86,7 @@ def _submit(evaluation: Evaluation, folder: Path) -> list[str]:
     return lines
 
 
-def _score_card(runner: SwinDetRunner, evaluation: Evaluation, origin: Origin) -> ScoreCard:
+def _score_card(evaluation: Evaluation, facts: RunFacts) -> ScoreCard:
     truth, metrics = evaluation.truth, evaluation.metrics
     return ScoreCard(
         data=f"{len(truth.images)} images of {truth.path}",
@@ -78,16 +95,5 @@ def _score_card(runner: SwinDetRunner, evaluation: Evaluation, origin: Origin) -
             kind: {name: metrics[f"{kind}_{BY_CLASS}{name}"] for name in evaluation.classes}
             for kind in evaluation.rankings
         },
-        seed=origin.seed,
-        settings=settings_of(origin, runner.cfg, runner.spec),
-        cost=_cost(runner, runner.cfg),
+        **facts._asdict(),
     )
-
-
-def _cost(runner: SwinDetRunner, cfg: Config) -> Cost:
-    try:
-        summary = summarize(cfg, test_scale(cfg))
-        return Cost(summary.parameters, summary.multiply_adds)
-    except Exception as error:  # a custom part may fail in any way, and the run is done
-        runner.logger.info(f"The multiply-adds are not counted: {error}")
-        return Cost(count_parameters(runner.model), None)

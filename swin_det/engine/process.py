@@ -2,11 +2,12 @@
 
 import multiprocessing
 import os
+import platform
 import random
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import cv2
@@ -60,6 +61,18 @@ def _device_for(name: str | torch.device, launcher: str) -> torch.device:
     if is_gpu and launcher != "none":
         return torch.device(name)
     return choose_device(name)
+
+
+def describe_processor(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    if device.type != "cpu":
+        return str(device)
+    name = platform.processor() or platform.machine()
+    with suppress(OSError):  # on Linux, those two give only the architecture
+        if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+            name = found[1]
+    return f"{name} (threads: {torch.get_num_threads()})"
 
 
 def describe_device() -> str:

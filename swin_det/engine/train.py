@@ -19,7 +19,7 @@ from swin_det.config.settings import Origin
 from swin_det.config.trained import read_detector
 from swin_det.constants import BEST, LAST, LOGGERS, METRICS
 from swin_det.data.labels.source import DataFlag, DataSource, source_of
-from swin_det.engine.outcome import Outcome, save_results
+from swin_det.engine.outcome import Outcome, facts_of, save_results
 from swin_det.engine.process import lock_work_dir, running_on, this_machine
 from swin_det.engine.runner import SwinDetRunner
 from swin_det.errors import InputError, import_extra
@@ -145,7 +145,7 @@ def _report(runner: SwinDetRunner) -> Outcome:
     command = _predict_command(runner, folder / name, config)
     if best.evaluation is not None:
         origin = Origin(name, config, runner.spec, runner.seed, is_best=name == BEST)
-        lines, breakdown = save_results(runner, best.evaluation, origin)
+        lines, breakdown = save_results(folder, best.evaluation, facts_of(runner, origin))
         mistakes = find_mistakes(best.evaluation)
         summary += [*lines, mistakes.advice]
         if mistakes.confusion.trace():

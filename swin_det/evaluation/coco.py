@@ -105,6 +105,11 @@ def score_detections(
     return Evaluation(truth, detections, tuple(classes), metrics, curves, warning, rankings)
 
 
+def rounded(metrics: Metrics) -> Metrics:
+    """Return them to three decimals, as mmdet reports them."""
+    return {key: value and round(value, 3) for key, value in metrics.items()}
+
+
 def _summary(results: Any) -> list[float]:
     """The twelve figures, -1 where there are no labels. pycocotools' own assumes at most 100."""
     precision = np.asarray(results["precision"])[..., -1]  # [IoUs, recalls, classes, areas]

@@ -83,10 +83,14 @@ def _differing(settings: list[Mapping[str, Any]]) -> list[str]:
     trained = [each for each in settings if any(map(_is_config_entry, each))]  # not exported files
     keys = []
     for key in dict.fromkeys(key for each in settings for key in each):
-        first, *others = (each.get(key) for each in (trained if _is_config_entry(key) else settings))
+        first, *others = (
+            each.get(key) for each in (trained if _is_config_entry(key) else settings)
+        )
         if any(value != first for value in others):
             keys.append(key)
-    return sorted(keys, key=lambda k: _is_config_entry(k) and any(k not in each for each in trained))
+    return sorted(
+        keys, key=lambda k: _is_config_entry(k) and any(k not in each for each in trained)
+    )
 
 
 def _is_config_entry(key: str) -> bool:

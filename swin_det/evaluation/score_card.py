@@ -18,7 +18,7 @@ _DECIMALS = 6
 
 
 class Cost(NamedTuple):
-    parameters: int
+    parameters: int | None
     multiply_adds: int | None  # of one pass at the test size, where they can be counted
 
 

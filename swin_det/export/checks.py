@@ -1,21 +1,28 @@
 """Compare an exported graph, run in onnxruntime, with the model in torch."""
 
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
+import onnx
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from swin_det.constants import RUNTIMES
 from swin_det.data.media.bit_depth import ValueRange
-from swin_det.errors import RunError
+from swin_det.errors import InputError, RunError
 from swin_det.predictor.base import Options
 from swin_det.predictor.detections import Detections
 from swin_det.predictor.onnx_predictor import OnnxPredictor
 from swin_det.predictor.pixels import PixelReader
+from swin_det.predictor.runtimes import Session, open_session
 from swin_det.predictor.saved_model import SavedModel
 from swin_det.predictor.torch_predictor import TorchPredictor
 
+Sizes = list[tuple[int, int]]  # heights and widths
+
+MIN_SCORE = "min_score"  # the constant in a detector's graph
 CHECKED_SIZES = ((224, 448), (331, 157))  # the sides of the second are primes
 _MAP_TOLERANCE = 1e-3  # of a map's largest value
 _BOX_TOLERANCE, _SCORE_TOLERANCE, _MASK_TOLERANCE = 0.1, 1e-3, 0.01  # pixels; score; of a mask
@@ -42,11 +49,18 @@ def in_range(image: Tensor, value_range: ValueRange | None) -> Tensor:
     return low + image * ((high - low) / 255)
 
 
-def _run(session: Any, example: Tensor) -> list[np.ndarray]:
+def _session(graph: onnx.ModelProto) -> Session:
     try:
-        return session.run(None, {session.get_inputs()[0].name: example.numpy()})
-    except Exception as error:  # onnxruntime's errors share no other base
-        raise _mismatch(example, f"it fails: {error}") from error
+        return open_session(graph.SerializeToString(), RUNTIMES[0], "it")
+    except InputError as error:
+        raise RunError(f"The export was not kept: {error}") from error
+
+
+def _run(session: Session, name: str, example: Tensor, **others: np.ndarray) -> list[np.ndarray]:
+    try:
+        return session({name: example.numpy(), **others})
+    except RunError as error:
+        raise _mismatch(example, str(error)) from error
 
 
 def _mismatch(example: Tensor | np.ndarray, detail: str) -> RunError:
@@ -54,11 +68,14 @@ def _mismatch(example: Tensor | np.ndarray, detail: str) -> RunError:
 
 
 @torch.no_grad()
-def check_backbone(model: Any, contents: bytes, runtime: Any) -> str:
-    session, worst = runtime.InferenceSession(contents, providers=["CPUExecutionProvider"]), 0.0
-    for batch, size in zip((1, 3), CHECKED_SIZES, strict=True):
+def check_backbone(saved: SavedModel, graph: onnx.ModelProto, sizes: Sizes) -> str:
+    model: Any = saved.model
+    session, worst = _session(graph), 0.0
+    for batch, size in zip((1, 3), sizes, strict=True):
         images = noise_images(batch, model.backbone.spec.in_channels, size) * 4 - 2
-        for actual, expected in zip(_run(session, images), model.backbone(images), strict=True):
+        for actual, expected in zip(
+            _run(session, "images", images), model.backbone(images), strict=True
+        ):
             if actual.shape != expected.shape:
                 raise _mismatch(images, f"a map is {actual.shape}, not {tuple(expected.shape)}")
             error = float(np.abs(actual - expected.numpy()).max() / expected.abs().max().item())
@@ -68,21 +85,21 @@ def check_backbone(model: Any, contents: bytes, runtime: Any) -> str:
     return f"with batches of 1 and 3, it is within {worst:.1g} of torch"
 
 
-def check_detector(saved: SavedModel, contents: bytes, runtime: Any) -> str:
+def check_detector(saved: SavedModel, graph: onnx.ModelProto, sizes: Sizes) -> str:
     """Compare with mmdet's own prediction, with no threshold: else both might find nothing."""
-    options = runtime.SessionOptions()
-    zero = runtime.OrtValue.ortvalue_from_numpy(np.zeros(1, np.float32))
-    options.add_initializer("min_score", zero)
-    session = runtime.InferenceSession(contents, options, providers=["CPUExecutionProvider"])
+    graph = deepcopy(graph)
+    threshold = next(each for each in graph.graph.initializer if each.name == MIN_SCORE)
+    threshold.CopyFrom(onnx.numpy_helper.from_array(np.zeros(1, np.float32), MIN_SCORE))
+    session = _session(graph)
     # The file takes the channels that the model does, and leaves the resizing to its user.
     reader = PixelReader("unchanged", saved.reader.channels)
     predictor = TorchPredictor(saved._replace(resizing=(), reader=reader))
     agreed = total = 0
-    for size in CHECKED_SIZES:
+    for size in sizes:
         photo = noise_photo(reader, size)
         (expected,) = predictor.predict([photo], Options(0, warns_of_limit=False))
         image = torch.from_numpy(photo).permute(2, 0, 1)[None].float().contiguous()
-        actual = _run(session, in_range(image, saved.reader.value_range))
+        actual = _run(session, "image", in_range(image, saved.reader.value_range))
         matched, count = _agreeing(actual, _arrays(expected)), max(len(expected), len(actual[0]), 1)
         if matched < _MIN_AGREEMENT * count:
             raise _mismatch(image, f"{matched} of {count} detections equal torch's")
@@ -90,17 +107,18 @@ def check_detector(saved: SavedModel, contents: bytes, runtime: Any) -> str:
     return f"{agreed} of {total} detections equal torch's"
 
 
-def sizes_around(long_side: int, short_side: int) -> list[tuple[int, int]]:
-    """A wide image that must shrink, and a tall one that must grow."""
+def sizes_around(scale: tuple[int, int]) -> Sizes:
+    """Return a wide image that must shrink, and a tall one that must grow."""
+    long_side, short_side = max(scale), min(scale)
     return [
         (round(short_side * 1.37), round(long_side * 1.23)),
         (long_side // 2 + 1, short_side // 3 + 2),
     ]
 
 
-def check_end_to_end(saved: SavedModel, contents: bytes, sizes: list[tuple[int, int]]) -> str:
+def check_end_to_end(saved: SavedModel, graph: onnx.ModelProto, sizes: Sizes) -> str:
     """Compare with `predict`, with no threshold, and with one that drops about half the objects."""
-    exported, original = OnnxPredictor(contents, "the export"), TorchPredictor(saved)
+    exported, original = OnnxPredictor(graph, "it", runs_whole_graph=True), TorchPredictor(saved)
     agreed, total, score = 0, 0, 0.0
     for size in sizes:
         image = noise_photo(saved.reader, size)
@@ -110,13 +128,28 @@ def check_end_to_end(saved: SavedModel, contents: bytes, sizes: list[tuple[int, 
             expected = expected[expected.scores >= score]
         try:
             (actual,) = exported.predict([image], Options(score, warns_of_limit=False))
-        except Exception as error:  # onnxruntime's errors share no other base
-            raise _mismatch(image, f"it fails: {error}") from error
+        except RunError as error:
+            raise _mismatch(image, str(error)) from error
         matched = _agreeing(_arrays(actual), _arrays(expected))
         if matched < _MIN_AGREEMENT * (count := max(len(expected), len(actual), 1)):
             raise _mismatch(image, f"{matched} of {count} detections equal predict's")
         agreed, total = agreed + matched, total + count
     return f"{agreed} of {total} detections equal predict's"
+
+
+def check_that_it_runs(saved: SavedModel, graph: onnx.ModelProto, part: str) -> None:
+    """For a quantized graph, which is not meant to equal torch, least of all on noise."""
+    model: Any = saved.model
+    session, channels = _session(graph), model.backbone.spec.in_channels
+    for size in CHECKED_SIZES:
+        if part == "end-to-end":
+            example = torch.from_numpy(noise_photo(saved.reader, size))
+            outputs = _run(session, "image", example, score=np.array(0.05, np.float32))
+        else:
+            example = noise_images(1, channels, size)
+            outputs = _run(session, graph.graph.input[0].name, example)
+        if not all(np.isfinite(output).all() for output in outputs):
+            raise _mismatch(example, "it gives values that are not numbers")
 
 
 def _in_widest_gap(scores: np.ndarray) -> float:

@@ -7,16 +7,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from swin_det.config.limits import max_detections_of
+import onnx
+
+from swin_det.config.limits import final_settings, max_detections_of, proposal_count
 from swin_det.config.loading import is_config, load_config
 from swin_det.config.model import build_for_inference
 from swin_det.constants import EXPORT_PARTS
-from swin_det.errors import InputError, RunError, import_extra
-from swin_det.export import checks, tracing
-from swin_det.export.end_to_end import size_to_fit
-from swin_det.export.rcnn_graph import require_exportable
+from swin_det.data.labels.source import DataFlag
+from swin_det.engine.cost import count_parameters
+from swin_det.errors import InputError, RunError
+from swin_det.export import checks, on_data, tracing
+from swin_det.export.exportable import has_masks, plain_resize, require_exportable, resizing_of
+from swin_det.export.quantizing import quantize
 from swin_det.files import replacing
 from swin_det.models.trunk import SwinTrunk
+from swin_det.predictor.onnx_predictor import OnnxPredictor
 from swin_det.predictor.saved_model import SavedModel, load_model
 
 
@@ -27,70 +32,136 @@ def export(
     config: str | Path | None = None,
     image_size: tuple[int, int] | None = None,
     max_detections: int | None = None,
+    proposals: int | None = None,
+    int8: bool = False,
+    data: DataFlag = None,
 ) -> str:
     """`source` is a config or a checkpoint. Return what was written and checked."""
-    onnx, runtime = import_extra("onnx", "onnx"), import_extra("onnxruntime", "onnx")
     target = Path(target).expanduser()
-    if not part:
-        part = "backbone" if is_config(source) else "detector"
+    if not part and is_config(source):
+        part = "backbone"
+    elif not part:
+        part = "end-to-end" if int8 else "detector"
     if target.suffix.lower() != ".onnx" or part not in EXPORT_PARTS:
         raise InputError(f"Export a backbone or a detector to a .onnx file, not to {target}.")
-    if part == "backbone" and (image_size or max_detections):
+    if part == "backbone" and (image_size or max_detections or proposals):
         raise InputError("A backbone takes any size, and has no detections. Leave those flags out.")
-    load = partial(load_model, image_size=image_size, max_detections=max_detections)
+    if data is not None and not int8:
+        raise InputError(
+            "--data calibrates --int8. To score a file, use `swin-det test FILE.onnx`."
+        )
+    load = partial(
+        load_model, image_size=image_size, max_detections=max_detections, proposals=proposals
+    )
     saved = _from_config(source, part, load) if is_config(source) else load(source, config)
     model: Any = saved.model
     if part != "backbone":
         require_exportable(model)
     if not isinstance(model.backbone, SwinTrunk):
         raise InputError(f"Only a SwinBackbone exports, not a {type(model.backbone).__name__}.")
+    if data is not None and not saved.classes:
+        raise InputError("--data needs a checkpoint, whose test pipeline says how to read images.")
+    labels = None if data is None else on_data.read_data(data, saved)
 
-    value_range, sizes = saved.reader.value_range, list(checks.CHECKED_SIZES)
-    check: Callable[[bytes], str]
+    graph, verdict = _checked_graph(saved, part)
+    name = f"{part} detector" if part == "end-to-end" else part
+    lines = [f"Wrote the {name} to {target}. {verdict}."]
+    if int8:
+        graph, more = _in_eight_bits(graph, saved, part, labels)
+        lines = [
+            f"Wrote the {name} to {target}, in int8.",
+            f"Its fp32 form was checked. {verdict}.",
+        ]
+        lines += more
+    with replacing(target) as file:
+        file.write(graph.SerializeToString())
+    return "\n".join(lines + _notes_on_inputs(saved, part))
+
+
+def _checked_graph(saved: SavedModel, part: str) -> tuple[onnx.ModelProto, str]:
+    model: Any = saved.model
+    sizes = list(checks.CHECKED_SIZES)
     if part == "backbone":
-        traced = tracing.backbone_to_onnx(model.backbone)
-        check = partial(checks.check_backbone, model, runtime=runtime)
+        graph, check = tracing.backbone_to_onnx(model.backbone), checks.check_backbone
     elif part == "detector":
-        traced = tracing.detector_to_onnx(model, value_range)
-        check = partial(checks.check_detector, saved, runtime=runtime)
+        graph, check = tracing.detector_to_onnx(saved), checks.check_detector
     else:
-        traced, sizes = tracing.end_to_end_to_onnx(saved), checks.sizes_around(*size_to_fit(saved))
-        check = partial(checks.check_end_to_end, saved, sizes=sizes)
-    graph, metadata = onnx.load_from_string(traced), _metadata(saved, part)
-    onnx.helper.set_model_props(
-        graph, {k: json.dumps(v) for k, v in metadata.items() if v is not None}
-    )
+        graph, check = tracing.end_to_end_to_onnx(saved), checks.check_end_to_end
+        sizes = checks.sizes_around(plain_resize(saved).scale)
+    _finish(graph, _metadata(saved, part))
+    where = " and ".join(f"{height}x{width}" for height, width in sizes)
+    return graph, f"In onnxruntime at {where}, {check(saved, graph, sizes)}"
+
+
+def _in_eight_bits(
+    graph: onnx.ModelProto, saved: SavedModel, part: str, labels: on_data.Data | None
+) -> tuple[onnx.ModelProto, list[str]]:
+    samples = labels and on_data.calibration_inputs(saved, part, labels.training)
+    quantized = quantize(graph, samples)
+    _finish(quantized, _metadata(saved, part) | dict(int8="static" if labels else "dynamic"))
+    checks.check_that_it_runs(saved, quantized, part)
+    sizes = (f"{each.ByteSize() / 1e6:.1f} MB" for each in (quantized, graph))
+    lines = ["It takes {}, and the fp32 form {}.".format(*sizes)]
+    if labels is None:
+        lines.append(
+            "The AP lost was not measured. With --data DIR it is, and convolutions are calibrated "
+            "and quantized too, which OpenVINO needs for any gain."
+        )
+        return quantized, lines
+    count = min(len(labels.training.images), on_data.CALIBRATION_IMAGES)
+    lines.append(f"It was calibrated on {count} training images.")
+    if part != "end-to-end":
+        return quantized, [*lines, "The AP lost was not measured: that needs --part end-to-end."]
+    files = [OnnxPredictor(each, "the export") for each in (graph, quantized)]
+    return quantized, lines + on_data.describe_loss(files[0], files[1], labels.validation)
+
+
+def _finish(graph: onnx.ModelProto, metadata: dict[str, Any]) -> None:
+    stated = {key: json.dumps(value) for key, value in metadata.items() if value is not None}
+    onnx.helper.set_model_props(graph, stated)
     if foreign := {node.op_type for node in graph.graph.node if node.domain not in ("", "ai.onnx")}:
         raise RunError(f"The export has operators outside the standard: {', '.join(foreign)}.")
     onnx.checker.check_model(graph)
-    verdict = check(contents := graph.SerializeToString())
-    with replacing(target) as file:
-        file.write(contents)
-    where = " and ".join(f"{height}x{width}" for height, width in sizes)
-    name = f"{part} detector" if part == "end-to-end" else part
-    lines = [f"Wrote the {name} to {target}. In onnxruntime at {where}, {verdict}."]
+
+
+def _metadata(saved: SavedModel, part: str) -> dict[str, Any]:
+    model: Any = saved.model
+    facts: dict[str, Any] = dict(value_range=saved.reader.value_range, tile=saved.tile)
+    facts["parameters"] = count_parameters(model.backbone if part == "backbone" else model)
+    if part == "backbone":
+        return facts
+    facts |= dict(classes=saved.classes, score_threshold=saved.threshold)
+    facts["proposals"] = proposal_count(saved.settings)
+    if step := next((each for each in saved.resizing if getattr(each, "scale", None)), None):
+        facts |= dict(image_size=step.scale, keep_ratio=step.keep_ratio)
+    if part == "detector":
+        return facts
+    settings = next(iter(final_settings(saved.settings.test_cfg)))
+    return facts | dict(
+        category_ids=saved.category_ids,
+        nms_iou=settings["nms"]["iou_threshold"],
+        min_score=settings.get("score_thr", 0),
+        mask_threshold=settings["mask_thr_binary"] if has_masks(model) else None,
+        max_detections=max_detections_of(saved.settings),
+        raw_channels=saved.reader.channels if saved.reader.is_raw else None,
+        hold_out=saved.trained.hold_out,
+        trained_on=saved.trained.trained_on,
+    )
+
+
+def _notes_on_inputs(saved: SavedModel, part: str) -> list[str]:
+    lines, value_range = [], saved.reader.value_range
     if part != "backbone" and saved.tile:
         lines.append(
             f"The model was trained on tiles of {saved.tile} pixels; give the file one at a time."
         )
     if part == "end-to-end" and value_range:
         lines.append("The file takes bytes: scale {:g} to 0 and {:g} to 255.".format(*value_range))
-    return "\n".join(lines)
-
-
-def _metadata(saved: SavedModel, part: str) -> dict[str, Any]:
-    facts: dict[str, Any] = dict(value_range=saved.reader.value_range, tile=saved.tile)
-    if part != "backbone":
-        size = next((step.scale for step in saved.resizing if getattr(step, "scale", None)), None)
-        facts |= dict(classes=saved.classes, image_size=size, score_threshold=saved.threshold)
-    if part == "end-to-end":
-        facts |= dict(
-            category_ids=saved.category_ids,
-            nms_iou=saved.settings.test_cfg.rcnn.nms.iou_threshold,
-            max_detections=max_detections_of(saved.settings),
-            raw_channels=saved.reader.channels if saved.reader.is_raw else None,
+    if part == "detector":
+        lines.append(
+            f"Prepare each image as the test pipeline does, which has {resizing_of(saved)}."
         )
-    return facts
+    return lines
 
 
 def _from_config(source: str | Path, part: str, load: Callable[..., SavedModel]) -> SavedModel:

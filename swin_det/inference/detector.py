@@ -18,7 +18,7 @@ from swin_det.inference.sources import holds_many, read_each
 from swin_det.predictor.augmented import AugmentedPredictor
 from swin_det.predictor.base import Options, Predictor, TiledPredictor, batched
 from swin_det.predictor.detections import Detections
-from swin_det.predictor.onnx_predictor import OnnxPredictor, is_onnx, load_onnx
+from swin_det.predictor.onnx_predictor import OnnxPredictor, is_onnx, load_onnx, refuse_runtime
 from swin_det.predictor.pixels import ImageLike
 from swin_det.predictor.saved_model import SavedModel, load_model
 from swin_det.predictor.torch_predictor import TorchPredictor
@@ -51,11 +51,15 @@ class Detector:
         image_size: tuple[int, int] | None = None,
         config: str | Path | None = None,
         max_detections: int | None = None,
+        proposals: int | None = None,
+        runtime: str | None = None,
     ) -> "Detector":
-        """`checkpoint` may also be an end-to-end ONNX file. The device is a GPU if there is one,
-        and the size that of training. `config` is for a checkpoint that does not hold its own, or
-        whose model has custom parts."""
-        return cls(*load_saved(checkpoint, device, image_size, config, max_detections))
+        """`checkpoint` may also be an end-to-end ONNX file, whose `runtime` is "onnxruntime" or
+        "openvino". The device is a GPU if there is one, and the size that of training. `config` is
+        for a checkpoint that does not hold its own, or whose model has custom parts."""
+        return cls(
+            *load_saved(checkpoint, device, image_size, config, runtime, max_detections, proposals)
+        )
 
     def predict(
         self,
@@ -66,6 +70,7 @@ class Detector:
         whole_image: bool = False,
         tta: bool = False,
         max_detections: int | None = None,
+        proposals: int | None = None,
         classes: str | Iterable[str] | None = None,
         nms_iou: float | None = None,
         agnostic_nms: bool = False,
@@ -79,13 +84,14 @@ class Detector:
         with one pass over the whole image, which finds objects that are larger than a tile.
         `tta` merges what mirrored and rescaled views find, for six times the time.
         `max_detections` holds for each image or tile; reaching it gives a warning.
+        `proposals` is the number of boxes that the RPN passes on; fewer are quicker.
         `classes` are the names to keep. Of two boxes of a class that overlap by more than
         `nms_iou`, the weaker is dropped; with `agnostic_nms`, whatever their classes."""
         if holds_many(photo):
             raise InputError(f"{photo!s} is a folder or a video. Use predict_each.")
         options: Any = dict(score=score, tile=tile, max_detections=max_detections, bgr=bgr)
         options |= dict(classes=classes, nms_iou=nms_iou, agnostic_nms=agnostic_nms)
-        options |= dict(whole_image=whole_image, tta=tta)
+        options |= dict(whole_image=whole_image, tta=tta, proposals=proposals)
         return next(self.predict_each([photo], **options))
 
     def predict_each(
@@ -98,6 +104,7 @@ class Detector:
         tta: bool = False,
         batch_size: int = 1,
         max_detections: int | None = None,
+        proposals: int | None = None,
         classes: str | Iterable[str] | None = None,
         nms_iou: float | None = None,
         agnostic_nms: bool = False,
@@ -111,7 +118,9 @@ class Detector:
         predictor = self._augmented if tta else self._predictor
         if tile:
             predictor = TiledPredictor(predictor, tile, whole_image)
-        options = Options(self._score(score), max_detections, nms_iou, batch_size)
+        options = Options(
+            self._score(score), max_detections, nms_iou, batch_size, proposals=proposals
+        )
         predictor.check(options)
         for batch in batched(read_each(photos, self._reader, bgr), 1 if tile else batch_size):
             with explaining_faults("Try a smaller --batch-size or --image-size, or --tile."):
@@ -168,10 +177,14 @@ def load_saved(
     device: str | torch.device | None,
     image_size: tuple[int, int] | None,
     config: str | Path | None,
+    runtime: str | None = None,
     max_detections: int | None = None,
+    proposals: int | None = None,
 ) -> tuple[SavedModel | OnnxPredictor, torch.device]:
+    fixed: Any = dict(config=config, image_size=image_size)
+    fixed |= dict(max_detections=max_detections, proposals=proposals)
     if is_onnx(source):
-        fixed = dict(image_size=image_size, config=config, max_detections=max_detections)
-        return load_onnx(source, device, **fixed), torch.device("cpu")
+        return load_onnx(source, device, runtime, **fixed), torch.device("cpu")
+    refuse_runtime(runtime, source)
     chosen = choose_device(device)  # before a download
-    return load_model(source, config, image_size, max_detections), chosen
+    return load_model(source, **fixed), chosen

@@ -57,6 +57,7 @@ def predict(
     image_size: tuple[int, int] | None = None,
     device: str | None = None,
     config: str | Path | None = None,
+    runtime: str | None = None,
     ids: str | Path | None = None,
     save: Sequence[str] = (),
     **selection: Any,
@@ -69,7 +70,7 @@ def predict(
         tiles.check_side(tile)
     check_formats(save, media := find_media(inputs, out))
     labels, image_ids = find_ids(ids, media) if ids else (None, {})
-    saved, chosen_device = load_saved(checkpoint, device, image_size, config)
+    saved, chosen_device = load_saved(checkpoint, device, image_size, config, runtime)
     batch_size = batch_size or (4 if chosen_device.type == "cuda" else 1)
     tile = saved.tile if tile is None else tile
     options: Any = dict(score=score, tile=tile, batch_size=batch_size, **selection)

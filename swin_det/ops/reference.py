@@ -42,7 +42,7 @@ def window_attention(
     logits = _products(query * scale, key) + relative_position_bias(bias_table, window)
     apart = _rolled_together(padded_size, window, shift, qkv.device)  # [windows, N, N]
     logits = logits + apart[:, None].to(logits.dtype) * MASKED_LOGIT
-    weights = F.dropout(logits.softmax(dim=-1), dropout)
+    weights = F.dropout(logits.softmax(dim=-1), dropout, training=dropout > 0)
     attended = (weights.to(value.dtype) @ value).transpose(2, 3).flatten(3)  # [B, windows, N, C]
 
     return _join(attended, padded_size, window).roll(shift, dims=(1, 2))[:, :height, :width]

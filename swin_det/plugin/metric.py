@@ -23,8 +23,6 @@ from mmdet.datasets.api_wrappers import COCO
 from mmdet.evaluation import CocoMetric
 from mmdet.registry import METRICS
 
-_DECIMALS = 3  # as mmdet reports them
-
 
 def is_standard_coco(options: Mapping[str, Any]) -> bool:
     """Whether the metric's options ask for COCO's own protocol."""
@@ -114,7 +112,7 @@ class NamedCocoMetric(CocoMetric):
         )
         if self.evaluation.limit_warning:
             print_log(self.evaluation.limit_warning, "current", logging.WARNING)
-        scores = {k: v and round(v, _DECIMALS) for k, v in self.evaluation.metrics.items()}
+        scores = coco.rounded(self.evaluation.metrics)
         by_class = {f"{c}_precision": scores[f"{self.metrics[-1]}_{BY_CLASS}{c}"] for c in classes}
         if self.metric_items:
             keys = [f"{kind}_{item}" for kind in self.metrics for item in self.metric_items]

@@ -33,6 +33,7 @@ class Options:
     nms_iou: float | None = None
     batch_size: int = 1
     warns_of_limit: bool = True
+    proposals: int | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.score, str) or not 0 <= (self.score or 0) <= 1:

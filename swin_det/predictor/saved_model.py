@@ -35,6 +35,7 @@ class SavedModel(NamedTuple):
     category_ids: tuple[Id, ...] = ()  # one for each class
     tile: int | None = None  # that of training
     threshold: float | None = None  # the score that validation chose
+    trained: RunSpec = RunSpec()  # the choices of its training run
     # Those of `--tta`. A config's may be faulty, which matters only to one who asks for them.
     find_views: Callable[[], tuple[View, ...]] = tuple
 
@@ -55,9 +56,12 @@ def load_model(
     config: str | Path | None = None,
     image_size: tuple[int, int] | None = None,
     max_detections: int | None = None,
+    proposals: int | None = None,
 ) -> SavedModel:
     checkpoint = read_detector(source)
-    flags = RunSpec.of_flags(image_size=image_size, max_detections=max_detections)
+    flags = RunSpec.of_flags(
+        image_size=image_size, max_detections=max_detections, proposals=proposals
+    )
     return model_of(trained_config(checkpoint, config), flags, checkpoint, config or source)
 
 
@@ -80,6 +84,7 @@ def model_of(
         classes,
         category_ids=tuple(category_ids_of(classes, spec.category_ids)),
         threshold=threshold,
+        trained=checkpoint.spec if checkpoint else RunSpec(),
         find_views=partial(views_of, cfg, spec.no_flip),
     )
     with config_errors(f"Cannot build the test pipeline of {name}"):

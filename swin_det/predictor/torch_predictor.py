@@ -52,7 +52,7 @@ class TorchPredictor:
         test_cfg = self._test_cfg_with(options)
         change = partial(_settings_of_head, self._test_cfg, test_cfg, options.score)
         samples = []
-        for batch in of_equal_shapes(pseudo_collate([self._packed(image) for image in images])):
+        for batch in of_equal_shapes(pseudo_collate([self.packed(image) for image in images])):
             samples += self.predict_batch(batch, lambda masks, *_: list(masks), change)
         found = [self._unpacked(sample, options.score or 0) for sample in samples]
         return within_limit(found, options, *self.limit(options))
@@ -92,12 +92,15 @@ class TorchPredictor:
         test_cfg = deepcopy(self._test_cfg)
         if options.max_detections is not None:
             limits.set_max_detections(test_cfg, options.max_detections, self._queries)
+        if options.proposals is not None:
+            limits.set_proposals(test_cfg, options.proposals)
         if options.nms_iou is not None:
             for nms in _last_nms(test_cfg):
                 nms["iou_threshold"] = options.nms_iou
         return test_cfg
 
-    def _packed(self, image: np.ndarray) -> dict[str, Any]:
+    def packed(self, image: np.ndarray) -> dict[str, Any]:
+        """Return what the test pipeline would make of the image."""
         size, pixels = image.shape[:2], self._saved.reader.for_pipeline(image)
         item = dict(img=pixels, img_shape=size, ori_shape=size, scale_factor=(1.0, 1.0))
         try:

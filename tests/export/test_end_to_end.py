@@ -1,26 +1,41 @@
 """One file from an image to its objects, and the manual's programs for both forms."""
 
+import json
 import shutil
 
 import cv2
 import numpy as np
-import onnxruntime
+import onnx
 import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 from PIL import Image
 
-from swin_det import Detector, InputError, RunError, train
+from swin_det import Detector, InputError, RunError, evaluate
 from swin_det.cli.main import main
-from swin_det.export import end_to_end
+from swin_det.config.classes import set_class_count
+from swin_det.config.limits import set_proposals
+from swin_det.config.loading import load_config
+from swin_det.evaluation.comparison import compare
+from swin_det.export import resizing
 from swin_det.export.tracing import _traced
 from swin_det.export.writing import export
+from swin_det.predictor.base import Options
+from swin_det.predictor.onnx_predictor import load_onnx, metadata_of
 from swin_det.predictor.pixels import PixelReader
-from tests.detectors import tiny_config
-from tests.helpers import one_and_sweep
+from swin_det.weights.checkpoint import write_checkpoint
+from tests.detectors import build_detector, tiny_config
+from tests.export.runtimes import (
+    RUNTIMES,
+    assert_same_outputs,
+    assert_within_tensorrts_list,
+    session,
+)
+from tests.helpers import one_and_sweep, randomized
 from tests.manual import examples
 from tests.predictions import assert_same, results
+from tests.runs import RELEASED
 
 import mmcv
 
@@ -45,31 +60,55 @@ def photo(shapes, tmp_path):
     return tmp_path / "photo.jpg"
 
 
-@pytest.mark.parametrize("color_type", ["color", "grayscale"])
-@pytest.mark.parametrize("size", [(128, 128), (448, 320)])
+@pytest.mark.parametrize("runtime", RUNTIMES)
+@pytest.mark.parametrize(
+    ("size", "color_type", "keep_ratio"),
+    one_and_sweep(
+        ((448, 320), "color", True),
+        ((128, 128), "grayscale", True),
+        ((1333, 800), "color", True),
+        ((96, 160), "color", False),
+    ),
+)
 @pytest.mark.slow
-def test_the_graph_resizes_as_mmdet_does_to_the_last_bit(size, color_type):
-    reader, axes = PixelReader(color_type), dict(image={0: "H", 1: "W"}, out={}, factors={})
-    graph = _traced(end_to_end.Fit(size, reader), axes, torch.zeros(50, 60, 3, dtype=torch.uint8))
-    session = onnxruntime.InferenceSession(graph)
+def test_the_graph_resizes_as_mmdet_does_to_the_last_bit(size, color_type, keep_ratio, runtime):
+    fit = resizing.Fit(size, PixelReader(color_type), keep_ratio)
+    axes = dict(image={0: "H", 1: "W"}, out={0: "h", 1: "w"}, factors={})
+    graph = _traced(fit, axes, torch.zeros(50, 60, 3, dtype=torch.uint8))
+    run = session(graph, runtime)
 
     @given(st.integers(8, 1500), st.integers(8, 1500))
     @example(250, 331)
     @example(256, 256)
+    @example(425, 640)  # 297.5 rows, which mmcv rounds down
+    @example(1500, 9001)
     def compare(height, width):
         image = torch.randint(256, (height, width, 3), dtype=torch.uint8).numpy()
-        grey = cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)
-        expected = mmcv.imrescale(image if color_type == "color" else grey, size)
-        np.testing.assert_array_equal(
-            session.run(None, dict(image=image))[0], np.atleast_3d(expected)
-        )
+        loaded = image if color_type == "color" else cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)
+        expected = (mmcv.imrescale if keep_ratio else mmcv.imresize)(loaded, size)
+        np.testing.assert_array_equal(run(image=image)[0], np.atleast_3d(expected))
 
     compare()
 
 
+@pytest.mark.parametrize("size", [(448, 320), (1333, 800), (128, 128), (50, 50)])
+def test_every_size_is_rounded_as_mmcv_does(size):
+    long, short = np.mgrid[1:1400, 1:1400]
+    long, short = long[long >= short], short[long >= short]
+    scale = np.minimum(size[0] / long, size[1] / short)
+    is_long_tight = size[0] * short <= size[1] * long
+    wanted, own = np.where(is_long_tight, size[0], size[1]), np.where(is_long_tight, long, short)
+    is_lower = np.zeros(len(long), bool)
+    for side in (long, short):
+        is_lower |= (side * scale + 0.5).astype(int) != (2 * side * wanted + own) // (2 * own)
+    listed = {pair for pair in resizing._ties_rounded_down(*size) if pair[0] < 1400}
+    assert listed == set(zip(long[is_lower].tolist(), short[is_lower].tolist(), strict=True))
+
+
 @SLOW
-def test_it_gives_what_predict_does(file, checkpoint, shapes):
-    shipped, source = Detector.load(file), Detector.load(checkpoint)
+@pytest.mark.parametrize("runtime", ["onnxruntime", "openvino"])
+def test_it_gives_what_predict_does(runtime, file, checkpoint, shapes):
+    shipped, source = Detector.load(file, runtime=runtime), Detector.load(checkpoint)
     assert (shipped.classes, shipped.threshold) == (source.classes, source.threshold)
     picture = Image.open(shapes / "val/0001.png")
     for size in [(128, 128), (256, 256), (701, 613), (77, 90)]:
@@ -79,6 +118,77 @@ def test_it_gives_what_predict_does(file, checkpoint, shapes):
     large = picture.resize((200, 200))
     assert_same(shipped.predict(large, tile=128), source.predict(large, tile=128))
     assert shipped.predict(picture.resize((9, 1)), score=1).masks.shape == (0, 1, 9)
+
+
+@SLOW
+def test_the_whole_graph_in_each_runtime(file, checkpoint, shapes):
+    graph, source = onnx.load(file), Detector.load(checkpoint)
+    assert_within_tensorrts_list(graph)
+    assert len(graph.graph.node) < 2000
+    picture = Image.open(shapes / "val/0001.png")
+    for run in (session(graph, runtime) for runtime in RUNTIMES):
+        for size, score in [((331, 250), 0.05), ((77, 90), 0.05), ((128, 128), 1), ((40, 3), 1)]:
+            image = np.asarray(picture.resize(size))
+            found = run(image=image, score=np.array(score, np.float32))
+            assert_same_outputs(found, source.predict(image, score=score))
+
+
+@SLOW
+def test_predict_pastes_each_mask_within_its_box(file, checkpoint, shapes, monkeypatch):
+    photo = np.asarray(Image.open(shapes / "val/0001.png").resize((2000, 2000)))
+    model, shapes_seen = load_onnx(file), []
+    run = model._run
+
+    def watched(inputs):
+        outputs = run(inputs)
+        shapes_seen.extend(output.shape for output in outputs if output.ndim == 3)
+        return outputs
+
+    monkeypatch.setattr(model, "_run", watched)
+    (found,) = model.predict([photo], Options(0.3))
+    assert shapes_seen == [(len(found) + 1, 28, 28)]
+    assert_same(found, Detector.load(checkpoint).predict(photo))
+
+
+@SLOW
+def test_test_and_info_take_it(file, checkpoint, shapes, tmp_path, capsys):
+    expected = evaluate(checkpoint, data=shapes, work_dir=tmp_path / "torch")
+    for runtime in ("onnxruntime", "openvino"):
+        scores = evaluate(file, data=shapes, runtime=runtime, work_dir=tmp_path / runtime)
+        assert scores == pytest.approx(expected, abs=2e-3)
+    assert {p.name for p in (tmp_path / runtime).iterdir()} >= {"report.html", "mistakes.csv"}
+    _, shipped = compare([tmp_path / "torch", tmp_path / runtime])
+    assert shipped["settings"]["runtime"] == runtime and "model.type" not in shipped["settings"]
+
+    capsys.readouterr()
+    assert main(["info", str(file), "--speed", "--runtime", "openvino", "--json"]) == 0
+    described = json.loads(capsys.readouterr().out)
+    assert described["parameters"] == shipped["parameters"] and described["latency_ms"] > 0
+    assert described["device"].endswith("in openvino")
+
+
+@SLOW
+def test_test_finds_the_held_out_images_of_a_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(release := RELEASED / "c379106")
+    export("held_out/best.pth", tmp_path / "a.onnx", "end-to-end")
+    scores = evaluate(tmp_path / "a.onnx", data="12_bit", work_dir=tmp_path)
+    expected = json.loads((release / "expected.json").read_text())["held_out"]["test"]
+    assert scores == expected["metrics"]
+    assert len(json.loads((tmp_path / "detections.json").read_text())) == len(expected["scores"])
+
+
+@SLOW
+def test_proposals_by_every_road(checkpoint, shapes, photo, tmp_path, without_report):
+    export(checkpoint, tmp_path / "a.onnx", "end-to-end", proposals=2)
+    found = Detector.load(checkpoint).predict(photo, score=0, proposals=2)
+    assert 0 < len(found) <= 2 * 3 < len(Detector.load(checkpoint).predict(photo, score=0))
+    assert_same(Detector.load(checkpoint, proposals=2).predict(photo, score=0), found)
+    assert_same(Detector.load(tmp_path / "a.onnx").predict(photo, score=0), found)
+    scores = evaluate(checkpoint, data=shapes, proposals=2, work_dir=tmp_path)
+    shipped = evaluate(tmp_path / "a.onnx", data=shapes, work_dir=tmp_path)
+    assert scores == pytest.approx(shipped, abs=2e-3)
+    with pytest.raises(InputError, match="this model has none"):
+        set_proposals(load_config("retinanet_swin_t").model.test_cfg, 2)
 
 
 @SLOW
@@ -114,33 +224,84 @@ def test_what_a_file_cannot_do(file, photo, tmp_path, capsys):
     with pytest.raises(InputError, match="NMS is fixed"):
         Detector.load(file).predict(photo, nms_iou=0.9)
     (tmp_path / "cut.onnx").write_bytes(file.read_bytes()[:999])
-    with pytest.raises(InputError, match="onnxruntime cannot load"):
+    with pytest.raises(InputError, match="is damaged"):
         Detector.load(tmp_path / "cut.onnx")
-    assert main(["test", str(file)]) == 2
-    assert "ONNX" in capsys.readouterr().err
+    with pytest.raises(InputError, match="--tta needs the checkpoint"):
+        Detector.load(file).predict(photo, tta=True)
+    with pytest.raises(InputError, match="number of proposals is fixed"):
+        Detector.load(file).predict(photo, proposals=5)
+    with pytest.raises(InputError, match="runs in torch"):
+        Detector.load(RELEASED / "format_1.pth", runtime="openvino")
+    with pytest.raises(InputError, match="export it again"):
+        Detector.load(RELEASED / "c379106/held_out.onnx", runtime="openvino")
+    for flags, cause in [([], "Give --data"), (["--amp"], "--amp goes with a checkpoint")]:
+        assert main(["test", str(file), *flags]) == 2
+        assert cause in capsys.readouterr().err
 
 
 @SLOW
-@pytest.mark.usefixtures("without_report")
 @pytest.mark.parametrize(
     ("name", "part"),
-    one_and_sweep(
+    [
+        ("retinanet_swin_t", "end-to-end"),
+        *one_and_sweep(
+            ("atss_swin_t", "end-to-end"),
+            ("atss_swin_t", "detector"),
+            ("cascade_mask_rcnn_swin_t", "end-to-end"),
+            ("mask_rcnn_swin_t_lite", "end-to-end"),
+            ("faster_rcnn_swin_t", "end-to-end"),
+        ),
         ("cascade_mask_rcnn_swin_t", "detector"),
-        ("cascade_mask_rcnn_swin_t", "end-to-end"),
-        ("mask_rcnn_swin_t_lite", "end-to-end"),
-        ("faster_rcnn_swin_t", "end-to-end"),
-    ),
+    ],
 )
 def test_other_detectors(name, part, shapes, tmp_path):
-    tiny_config(name).dump(tmp_path / "tiny.py")
-    train(tmp_path / "tiny.py", data=shapes, epochs=1, seed=0, work_dir=tmp_path)
-    assert "detections equal" in export(tmp_path / "last.pth", tmp_path / "a.onnx", part)
+    cfg = tiny_config(name, width=64 if "atss" in name else 32)  # for its norm's 32 groups
+    checkpoint = with_random_weights(cfg, tmp_path)
+    assert "detections equal" in export(checkpoint, tmp_path / "a.onnx", part)
+    assert_within_tensorrts_list(graph := onnx.load(tmp_path / "a.onnx"))
+    photo = np.asarray(Image.open(shapes / "val/0001.png").resize((64, 50)))
+    expected = Detector.load(checkpoint).predict(photo, score=0.05)
+    inputs = dict(image=photo, score=np.array(0.05, np.float32))
+    if part == "detector":
+        inputs = dict(image=photo.transpose(2, 0, 1)[None].astype(np.float32))
+    assert len(expected)
+    for runtime in RUNTIMES:
+        assert_same_outputs(session(graph, runtime)(**inputs), expected)
+
+
+def with_random_weights(cfg, folder):
+    """Unlike those of a short run, they find objects whose scores lie well apart."""
+    set_class_count(cfg.model, 3)
+    weights = randomized(build_detector(cfg.model)).state_dict()
+    for name in weights:
+        if "_reg." in name:  # or most boxes would leave the image
+            weights[name] = weights[name] / 10
+    meta = dict(cfg_dict=cfg.to_dict())
+    write_checkpoint(dict(state_dict=weights, meta=meta), folder / "random.pth")
+    return folder / "random.pth"
+
+
+@SLOW
+def test_a_pipeline_that_does_not_keep_the_ratio(photo, tmp_path):
+    cfg = tiny_config(width=32)
+    cfg.test_dataloader.dataset.pipeline[1].update(scale=(48, 80), keep_ratio=False)
+    checkpoint = with_random_weights(cfg, tmp_path)
+    export(checkpoint, tmp_path / "a.onnx", "end-to-end")
+    found = Detector.load(tmp_path / "a.onnx").predict(photo)
+    assert_same(found, Detector.load(checkpoint).predict(photo))
+    assert "48 wide and 80 high, whatever the ratio" in export(checkpoint, tmp_path / "b.onnx")
+    facts = metadata_of(onnx.load(tmp_path / "b.onnx"))
+    assert (facts["image_size"], facts["keep_ratio"]) == ([48, 80], False)
+
+    cfg.test_dataloader.dataset.pipeline[1].update(interpolation="bicubic")
+    with pytest.raises(InputError, match=r"This one has a Resize \(bicubic, by cv2\) to 48 wide"):
+        export(with_random_weights(cfg, tmp_path), tmp_path / "c.onnx", "end-to-end")
 
 
 @SLOW
 def test_a_wrong_resize_is_caught(checkpoint, tmp_path, monkeypatch):
-    right = end_to_end._taps
-    monkeypatch.setattr(end_to_end, "_taps", lambda before, after: right(before - 2, after))
+    right = resizing._taps
+    monkeypatch.setattr(resizing, "_taps", lambda before, after: right(before - 2, after))
     with pytest.raises(RunError, match="equal predict's"):
         export(checkpoint, tmp_path / "a.onnx", "end-to-end")
     assert not list(tmp_path.iterdir())

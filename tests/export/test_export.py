@@ -2,15 +2,18 @@ import json
 import sys
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
 from PIL import Image
 
-from swin_det import Detector, RunError, SwinBackbone, train
+from swin_det import Detector, RunError, SwinBackbone, SwinV2Backbone, train
 from swin_det.cli.main import main
+from swin_det.export.tracing import backbone_to_onnx
 from swin_det.export.writing import export
 from tests.detectors import tiny_config
+from tests.export.runtimes import RUNTIMES, assert_within_tensorrts_list, session
 from tests.helpers import NARROW, assert_all_close, one_and_sweep, randomized
 
 
@@ -31,6 +34,39 @@ def test_a_configs_backbone_at_any_batch_and_size(tmp_path):
         images = torch.randn(shape)
         actual = map(torch.from_numpy, outputs(tmp_path / "new/a.onnx", images))
         assert_all_close(list(actual), backbone(images))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        dict(position_embedding="learned", window_size=(3, 5)),
+        *one_and_sweep(
+            dict(version=2, position_embedding="sine"),
+            {},
+            dict(strides=(4, 2, 1, 2), qkv_bias=False, patch_norm=False),
+            dict(shift_windows=False, relative_bias=False, out_indices=(1,)),
+        ),
+    ],
+    ids=str,
+)
+@pytest.mark.slow
+def test_every_kind_of_backbone_in_each_runtime(options):
+    options = NARROW | dict(depths=(2, 2, 1, 1), out_indices=(0, 1, 2, 3)) | options
+    kind = SwinV2Backbone if options.pop("version", 1) == 2 else SwinBackbone
+    backbone = randomized(kind(**options)).eval()
+    assert_within_tensorrts_list(graph := backbone_to_onnx(backbone))
+    for run in (session(graph, runtime) for runtime in RUNTIMES):
+        for shape in [(1, 3, 113, 90), (3, 3, 28, 56), (2, 3, 29, 5)]:
+            images = torch.randn(shape)
+            actual = map(torch.tensor, run(images=images.numpy()))
+            assert_all_close(list(actual), backbone(images))
+
+
+@pytest.mark.slow
+def test_a_users_own_export_of_the_backbone_has_no_dropout(tmp_path):
+    backbone, path = SwinBackbone(**NARROW).eval(), tmp_path / "a.onnx"
+    torch.onnx.export(backbone, (torch.zeros(1, 3, 32, 32),), path, dynamo=False)
+    assert "Dropout" not in {node.op_type for node in onnx.load(path).graph.node}
 
 
 @pytest.mark.slow
@@ -65,11 +101,14 @@ def test_finding_nothing(name, shapes, tmp_path):
 
 @pytest.mark.parametrize(
     ("part", "target"),
-    [("backbone", "swin_det.ops.reference"), ("detector", "swin_det.export.rcnn_graph")],
+    [("backbone", "backbone_graph"), ("detector", "detector_graph")],
 )
 @pytest.mark.slow
 def test_a_frozen_size_is_caught(part, target, trained, tmp_path, monkeypatch):
-    monkeypatch.setattr(f"{target}.pad_amount", lambda side, step: -int(side) % step)
+    def frozen(tensor):
+        return torch.tensor([int(side) for side in tensor.shape])
+
+    monkeypatch.setattr(f"swin_det.export.{target}.sizes_of", frozen)
     with pytest.raises(RunError, match="was not kept"):
         export(trained[0] / "last.pth", tmp_path / "a.onnx", part)
     assert not list(tmp_path.iterdir())
@@ -78,7 +117,7 @@ def test_a_frozen_size_is_caught(part, target, trained, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("config", "mention"),
     [
-        ("retinanet_swin_t", "RetinaHead"),
+        ("reppoints_swin_t", "RepPointsHead"),
         ("sparse_rcnn_swin_t", "SparseRoIHead"),
         ("demo", "untrained"),
     ],

@@ -1,0 +1,102 @@
+"""Which detectors, and which of their test pipelines, can be written as a graph."""
+
+from typing import Any
+
+from torch import nn
+
+from swin_det.config_dicts import nested_dicts
+from swin_det.errors import InputError
+from swin_det.plugin.detectors import plain_name
+from swin_det.predictor.saved_model import SavedModel
+
+_ANCHORS, _CODERS = ("AnchorGenerator",), ("DeltaXYWHBBoxCoder",)
+_EXPORTABLE = {
+    "bbox_head": ("RetinaHead", "ATSSHead"),
+    "panoptic_head": (),
+    "mask_head": (),
+    "roi_head": ("StandardRoIHead", "CascadeRoIHead"),
+    "": ("MaskRCNN", "FasterRCNN", "CascadeRCNN", "RetinaNet", "ATSS"),
+    "neck": ("FPN",),
+    "bbox_head.prior_generator": _ANCHORS,
+    "bbox_head.bbox_coder": _CODERS,
+    "rpn_head": ("RPNHead",),
+    "rpn_head.prior_generator": _ANCHORS,
+    "rpn_head.bbox_coder": _CODERS,
+    "roi_head.shared_head": (),
+    "roi_head.bbox_head": ("Shared2FCBBoxHead", "Shared4Conv1FCBBoxHead", "ConvFCBBoxHead"),
+    "roi_head.bbox_head.bbox_coder": _CODERS,
+    "roi_head.mask_head": ("FCNMaskHead", "FewClassMaskHead"),
+    "roi_head.bbox_roi_extractor": ("SingleRoIExtractor",),
+    "roi_head.mask_roi_extractor": ("SingleRoIExtractor",),
+}
+
+
+def require_exportable(model: Any) -> None:
+    def refuse(what: str) -> InputError:
+        return InputError(
+            f"{what} cannot be exported: only Mask, Faster and Cascade R-CNN, RetinaNet and ATSS "
+            "can, with their usual parts. --part backbone works for any detector."
+        )
+
+    for path, kinds in _EXPORTABLE.items():
+        parts = [model]
+        for name in filter(None, path.split(".")):
+            parts = [stage for part in parts for stage in stages_of(getattr(part, name, None))]
+        for part in (part for part in parts if _kind(part) not in kinds):
+            raise refuse(f"{_kind(part)} (in {_kind(model)})")
+    if not model.with_neck:
+        raise refuse("A detector with no neck")
+    for module in model.modules():
+        kind = type(module)
+        if kind.__module__.startswith("mmcv.ops") and not (
+            kind.__name__ == "RoIAlign" and module.aligned and module.pool_mode == "avg"
+        ):
+            raise refuse(kind.__name__)
+        if not getattr(module, "use_sigmoid_cls", True):
+            raise refuse(f"{_kind(module)} with softmax scores")
+    for nms in (node["nms"] for node in nested_dicts(model.test_cfg) if "nms" in node):
+        if nms.keys() - {"type", "iou_threshold"} or nms.get("type", "nms") != "nms":
+            raise refuse(f"The NMS {dict(nms)}")
+
+
+def stages_of(part: Any) -> list[Any]:
+    """A cascade has a list where the others have one part."""
+    return [] if part is None else list(part) if isinstance(part, nn.ModuleList) else [part]
+
+
+def has_masks(model: Any) -> bool:
+    return hasattr(model, "roi_head") and model.roi_head.with_mask
+
+
+def _kind(part: object) -> str:
+    return plain_name(type(part).__name__)
+
+
+def plain_resize(saved: SavedModel) -> Any:
+    """Return the test pipeline's one step, if it is a resize that a graph can do."""
+    step: Any = next(iter(saved.resizing), None)
+    is_plain = len(saved.resizing) == 1 and type(step).__name__ == "Resize" and step.scale
+    if not (is_plain and (step.backend, step.interpolation) == ("cv2", "bilinear")):
+        raise InputError(
+            "--part end-to-end needs a test pipeline of one Resize to a scale, bilinear and by "
+            f"cv2. This one has {resizing_of(saved)}. --part detector leaves the resizing to you."
+        )
+    return step
+
+
+def resizing_of(saved: SavedModel) -> str:
+    """Describe the test pipeline's steps, for a message."""
+    return ", then ".join(map(_describe, saved.resizing)) or "no resizing"
+
+
+def _describe(step: Any) -> str:
+    name = type(step).__name__
+    if not hasattr(step, "keep_ratio"):
+        return f"a {name}"
+    if not getattr(step, "scale", None):
+        size = f"by a factor of {step.scale_factor}"
+    elif step.keep_ratio:
+        size = f"to fit {max(step.scale)}x{min(step.scale)}"
+    else:
+        size = "to {} wide and {} high, whatever the ratio".format(*step.scale)
+    return f"a {name} ({step.interpolation}, by {step.backend}) {size}"
