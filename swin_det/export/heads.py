@@ -28,12 +28,12 @@ def proposals(model: Any, levels: Levels, limits: Tensor) -> Tensor:
     for level, (logits, deltas) in enumerate(zip(*head(levels), strict=True)):
         scores, best = best_of(by_anchor(logits, 1).reshape(-1), settings.get("nms_pre", -1))
         anchors = anchors_at(head.prior_generator, level, best, logits)
-        by_level.append((anchors, by_anchor(deltas, 4)[best], scores, best * 0 + level))
+        groups = best * 0 + level
+        by_level.append((anchors, by_anchor(deltas, 4)[best], scores, groups))
     anchors, deltas, scores, groups = map(torch.cat, zip(*by_level, strict=True))
     boxes = decoded(head.bbox_coder, anchors, deltas, limits)
-    return suppressed(
-        Found(boxes, scores.sigmoid(), groups), is_wide(boxes, settings), settings
-    ).boxes
+    found = Found(boxes, scores.sigmoid(), groups)
+    return suppressed(found, is_wide(boxes, settings), settings).boxes
 
 
 def second_stage(

@@ -24,6 +24,7 @@ from swin_det.export.writing import export
 from swin_det.predictor.base import Options
 from swin_det.predictor.onnx_predictor import load_onnx, metadata_of
 from swin_det.predictor.pixels import PixelReader
+from swin_det.predictor.runtimes import import_openvino
 from swin_det.weights.checkpoint import write_checkpoint
 from tests.detectors import build_detector, tiny_config
 from tests.export.runtimes import (
@@ -201,15 +202,18 @@ def test_the_command_runs_it(file, checkpoint, shapes, tmp_path):
 
 
 @SLOW
-@pytest.mark.parametrize("part", ["end-to-end", "detector"])
-def test_the_manuals_program(part, file, checkpoint, photo, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("number", "part"), list(enumerate(["end-to-end", "detector", "end-to-end", "end-to-end"]))
+)
+def test_the_manuals_program(number, part, file, checkpoint, photo, tmp_path, monkeypatch):
+    import_openvino()  # with its usage reports off
     monkeypatch.chdir(tmp_path)
     shutil.copy(file, "model.onnx")
     if part == "detector":
         export(checkpoint, "detector.onnx")
         with pytest.raises(InputError, match="--part end-to-end"):
             Detector.load("detector.onnx")
-    exec(examples("onnx.md")[part == "detector"], names := {})
+    exec(examples("onnx.md")[number], names := {})
     expected = Detector.load(checkpoint).predict(photo)
     assert names["labels"].tolist() == expected.labels.tolist() != []
     np.testing.assert_allclose(names["boxes"], expected.boxes, atol=1e-2)
