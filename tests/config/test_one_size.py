@@ -14,7 +14,8 @@ from swin_det.config.reading import read_test_data
 from swin_det.config.trained import read_detector, resolve_testing, trained_config
 from swin_det.constants import CONFIGS
 from swin_det.data.labels.source import DataSource
-from swin_det.export.end_to_end import Fit, size_to_fit
+from swin_det.export.exportable import plain_resize
+from swin_det.export.resizing import Fit
 from swin_det.predictor.saved_model import load_model
 from swin_det.run_spec import RunSpec
 from swin_det.weights.checkpoint import write_checkpoint
@@ -60,6 +61,6 @@ def test_every_road_resizes_alike(name, image_size, shapes, tmp_path):
         assert sizes_in_test(file, config, shapes) == validated
         saved = load_model(file, config)
         assert sizes_from(saved.resizing) == validated
-        assert size_to_fit(saved) == (long_side, short_side)
-    exported = Fit(size_to_fit(saved), saved.reader)
+        assert plain_resize(saved).scale == (long_side, short_side)
+    exported = Fit(plain_resize(saved).scale, saved.reader)
     assert [exported(torch.from_numpy(image))[0].shape[:2] for image in IMAGES] == validated

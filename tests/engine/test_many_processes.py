@@ -94,7 +94,7 @@ def test_scores_equal_one_processs_on_an_odd_count(job, trained, shapes, tmp_pat
 def test_so_do_those_with_test_time_augmentation(job, trained, shapes, tmp_path, without_report):
     evaluate(trained[0] / "last.pth", data=shapes, work_dir=tmp_path, tta=True)
     for name in ("detections.json", "mistakes.csv"):
-        assert (job[0] / "runs/tta" / name).read_text() == (tmp_path / name).read_text()
+        assert (job[0] / "tta" / name).read_text() == (tmp_path / name).read_text()
 
 
 def test_an_error_that_all_processes_meet_is_printed_once(tmp_path):

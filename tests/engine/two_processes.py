@@ -86,7 +86,7 @@ def main(data, checkpoint, folder, names):
         sys.modules["swin_det.engine.runner"].write_report = lambda *_: None  # once is enough
     del ProgressHook.after_run
     evaluate("demo", checkpoint, data=data, work_dir=folder / "test", launcher="pytorch")
-    evaluate(checkpoint, data=data, work_dir=folder / "runs/tta", tta=True, launcher="pytorch")
+    evaluate(checkpoint, data=data, work_dir=folder / "tta", tta=True, launcher="pytorch")
     torch.save(results | dict(written=written), folder / f"seen_{rank}.pth")
 
     ProgressHook.before_train_iter = die_in_second_epoch

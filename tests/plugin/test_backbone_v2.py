@@ -13,8 +13,9 @@ from torchvision.models import swin_transformer
 
 from swin_det import InputError, SwinBackbone, SwinV2Backbone
 from swin_det.config.loading import load_config
-from swin_det.export.checks import check_backbone
+from swin_det.export.checks import CHECKED_SIZES, check_backbone
 from swin_det.export.tracing import backbone_to_onnx
+from swin_det.predictor.saved_model import SavedModel
 from swin_det.weights.convert import convert
 from tests.detectors import build_detector
 from tests.helpers import (
@@ -252,11 +253,10 @@ def test_the_lean_path_holds_less_than_torchvision():
 
 @pytest.mark.slow
 def test_it_exports_with_free_sizes():
-    import onnxruntime
-
     holder = torch.nn.Module()
     holder.backbone = randomized(SwinV2Backbone(**NARROW | dict(depths=(2, 1, 1, 1)))).eval()
-    assert "within" in check_backbone(holder, backbone_to_onnx(holder.backbone), onnxruntime)
+    graph = backbone_to_onnx(holder.backbone)
+    assert "within" in check_backbone(SavedModel(holder, None), graph, list(CHECKED_SIZES))
 
 
 @pytest.mark.parametrize(

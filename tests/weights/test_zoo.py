@@ -223,7 +223,7 @@ def test_a_mirror_folder_without_the_file(mirror, monkeypatch):
     ("line", "mention"),
     [
         (f"train {NAME}", "is a checkpoint, and a config is wanted here. Its config is mask_"),
-        ("info best.pth", "is a checkpoint"),
+        ("train best.pth", "is a checkpoint"),
         ("test mask_rcnn_swin_t", "is a config, and a checkpoint is wanted"),
         ("test mask_rcnn_swin_x_coco", "swin-det models"),
     ],
