@@ -55,7 +55,7 @@ class Evaluation:
     @property
     def class_of_id(self) -> dict[Id, str]:
         """The names of the classes that were scored, by the truth's category ids."""
-        return dict(zip(self.truth.category_ids(self.classes), self.classes, strict=True))
+        return self.truth.class_of_id(self.classes)
 
     def by_image(self, min_score: float) -> dict[Id, list[Annotation]]:
         kept = [item for item in self.detections if item.score >= min_score]

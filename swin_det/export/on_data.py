@@ -21,6 +21,7 @@ from swin_det.errors import Notes, tell
 from swin_det.evaluation.bootstrap import resample
 from swin_det.evaluation.coco import KINDS
 from swin_det.evaluation.tables import interval_text
+from swin_det.export.checks import in_range
 from swin_det.export.exportable import plain_resize
 from swin_det.export.quantizing import Inputs
 from swin_det.predictor.onnx_predictor import OnnxPredictor
@@ -71,8 +72,7 @@ def _inputs(saved: SavedModel, part: str, pixels: np.ndarray) -> Inputs:
         return dict(images=model.data_preprocessor(dict(inputs=[resized]))["inputs"].numpy())
     if len(resized) >= 3:
         resized = resized[[2, 1, 0, *range(3, len(resized))]]
-    low, high = saved.reader.value_range or (0, 255)
-    return dict(image=(low + resized[None].float() * ((high - low) / 255)).numpy())
+    return dict(image=in_range(resized[None].float(), saved.reader.value_range).numpy())
 
 
 def describe_loss(full: OnnxPredictor, quantized: OnnxPredictor, labels: Annotations) -> list[str]:

@@ -135,8 +135,7 @@ class NamedCocoMetric(CocoMetric):
 
     def _write(self, detections: list[Annotation], has_masks: bool) -> None:
         """Write mmdet's two files. A class that the truth lacks has no id there, so it is named."""
-        classes = self.dataset_meta["classes"]
-        name_of = dict(zip(self._annotations.category_ids(classes), classes, strict=True))
+        name_of = self._annotations.class_of_id(self.dataset_meta["classes"])
         files: dict[str, list[Record]] = dict(bbox=[], segm=[]) if has_masks else dict(bbox=[])
         for item in detections:
             box: Record = dict(image_id=item.image_id, bbox=item.bbox, score=item.score)

@@ -69,6 +69,10 @@ class Annotations:
         unused = count(max((k for k in self.all_categories if isinstance(k, int)), default=0) + 1)
         return [ids[name] if name in ids else next(unused) for name in map(as_name, classes)]
 
+    def class_of_id(self, classes: Sequence[str]) -> dict[Id, str]:
+        """Return the classes by the ids that `category_ids` gives them."""
+        return dict(zip(self.category_ids(classes), classes, strict=True))
+
     def by_image(self) -> dict[Id, list[Annotation]]:
         grouped: dict[Id, list[Annotation]] = {image.id: [] for image in self.images}
         for instance in self.instances:
