@@ -15,6 +15,7 @@ from swin_det.errors import InputError
 
 _DICT_LIKE = re.compile(r"(dict|cfgnode)$", re.IGNORECASE)
 _LEGACY_PICKLES = 4  # a magic number, a version and the system come before the contents
+_LEGACY_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
 
 
 class Unread:
@@ -33,6 +34,12 @@ class _PlainDict:
 
 
 def load_safely(path: Path) -> Any:
+    if path.suffix.lower() == ".pkl" and not _is_torch_file(path):
+        raise InputError(
+            f"{path} is a plain pickle, as detectron2's published .pkl files are. These do not "
+            "load, because opening one could run code. If you trust the file, docs/weights.md "
+            "shows how to save its weights as a .pth file."
+        )
     try:
         return load_file(path) if path.suffix == ".safetensors" else _load_with_stand_ins(path)
     except InputError:
@@ -46,6 +53,12 @@ def load_safely(path: Path) -> Any:
         raise InputError(
             f"Cannot read {path} ({error!r}). It may be cut short; delete it and fetch it again."
         ) from error
+
+
+def _is_torch_file(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(32)
+    return start.startswith(b"PK") or _LEGACY_MAGIC in start
 
 
 def _load_with_stand_ins(path: Path) -> Any:

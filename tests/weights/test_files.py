@@ -94,6 +94,20 @@ def test_other_contents_are_named(contents, message, tmp_path):
         read_checkpoint(tmp_path / "a.pth")
 
 
+@pytest.mark.parametrize("protocol", range(pickle.HIGHEST_PROTOCOL + 1))
+def test_a_pickle_from_detectron2_is_named(protocol, tmp_path):
+    contents = dict(model={"backbone.bottom_up.norm0.weight": np.ones(4)}, __author__="zoo")
+    (tmp_path / "model_final.pkl").write_bytes(pickle.dumps(contents, protocol))
+    with pytest.raises(InputError, match=r"detectron2's published \.pkl files.* do not load"):
+        read_checkpoint(tmp_path / "model_final.pkl")
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_torch_file_may_end_in_pkl(zipped, tmp_path):
+    torch.save(dict(w=torch.ones(1)), tmp_path / "a.pkl", _use_new_zipfile_serialization=zipped)
+    assert read_checkpoint(tmp_path / "a.pkl").weights == dict(w=torch.ones(1))
+
+
 def test_a_flipped_bit_is_refused(tmp_path):
     torch.save(dict(w=torch.ones(1000)), path := tmp_path / "a.pth")
     data = bytearray(path.read_bytes())
