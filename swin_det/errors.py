@@ -10,11 +10,31 @@ from unicodedata import category
 
 
 class InputError(ValueError):
-    """A bad argument, config, file or folder. The message names the cause and the remedy."""
+    """Raised for a bad argument, config, file or folder.
+
+    The message names the cause and the remedy. A command prints it and exits with status 2.
+
+    Example:
+        >>> try:
+        ...     Detector.load("absent.pth")
+        ... except InputError as error:
+        ...     print(error)
+        There is no checkpoint file at ...
+    """
 
 
 class RunError(RuntimeError):
-    """A failure in a run whose input was valid. The message names the cause and the remedy."""
+    """Raised when a run fails although its input was valid.
+
+    Examples are a full disk, too little memory, and a loss that stays infinite. The message names
+    the cause and the remedy. A command prints it and exits with status 1.
+
+    Example:
+        >>> try:
+        ...     scores = evaluate("run/best.pth", batch_size=2)
+        ... except RunError:
+        ...     scores = evaluate("run/best.pth", batch_size=1)
+    """
 
 
 class MissingOpError(NotImplementedError):

@@ -13,7 +13,8 @@ def add_compare(parser: ArgumentParser) -> None:
     """Compare runs: AP with its interval, paired differences, and the settings that differ."""
     text = "work folders of train or test; differences are from the first"
     parser.add_argument("runs", nargs="+", metavar="RUN", help=text)
-    parser.add_argument("--format", dest="form", choices=TABLE_FORMATS, help="default: plain text")
+    text = "the format of the tables; default: plain text"
+    parser.add_argument("--format", dest="form", choices=TABLE_FORMATS, help=text)
     flags.add_json(parser)
 
 

@@ -11,6 +11,8 @@ from swin_det.cli.printing import table
 from swin_det.constants import CHECKPOINT_LAYOUTS, DEFAULT_SCORE, EXPORT_PARTS, LABEL_OUTPUTS
 from swin_det.errors import import_extra
 
+_IMAGE_SIZE_HELP = "resize images to fit this; default: the size used in training"
+
 
 def add_models(parser: ArgumentParser) -> None:
     """List the published detectors. Their names stand wherever a checkpoint does."""
@@ -34,7 +36,7 @@ def add_predict(parser: ArgumentParser) -> None:
     add = parser.add_argument
     flags.add_checkpoint(parser)
     add("inputs", nargs="+", metavar="INPUT", help="images, folders or videos")
-    add("--out", type=Path, required=True, metavar="DIR")
+    add("--out", type=Path, required=True, metavar="DIR", help="the folder for the results")
     text = "minimum score, or auto for the one that validation chose; default: %(default)s"
     add("--score", type=_score, default=DEFAULT_SCORE, help=text)
     text = "also write the results as data sets to correct and train on, or as a table"
@@ -42,19 +44,20 @@ def add_predict(parser: ArgumentParser) -> None:
     add("--classes", nargs="+", action="extend", metavar="NAME", help="keep only these")
     text = "drop the weaker of two boxes that overlap by more than this; default: the model's"
     add("--nms-iou", type=float, metavar="IOU", help=text)
-    add("--agnostic-nms", action="store_true", help="do so whatever their classes")
+    add("--agnostic-nms", action="store_true", help="also drop overlapping boxes of other classes")
     text = "cut images into tiles of this side, or 0 for none; default: as in training"
     add("--tile", type=int, metavar="SIZE", help=text)
     text = "merge the tiles with one pass over the whole image, for objects larger than a tile"
     add("--whole-image", action="store_true", help=text)
     flags.add_tta(parser)
-    add("--batch-size", type=flags.count, metavar="N", help="default: 4 on a GPU, else 1")
+    text = "images per pass, which does not change the results; default: 4 on a GPU, else 1"
+    add("--batch-size", type=flags.count, metavar="N", help=text)
     flags.add_device(parser)
     flags.add_runtime(parser)
     flags.add_max_detections(parser)
     flags.add_proposals(parser)
     add("--ids", metavar="DIR|FILE", help="take image and category ids from these labels")
-    flags.add_image_size(parser, "default: the size used in training")
+    flags.add_image_size(parser, _IMAGE_SIZE_HELP)
     flags.add_config_option(parser)
 
 
@@ -86,11 +89,12 @@ def run_predict(**options: Any) -> None:
 
 def add_export(parser: ArgumentParser) -> None:
     """Export to ONNX for any image size, and check the result."""
-    parser.add_argument("source", metavar="CONFIG_OR_CHECKPOINT")
-    parser.add_argument("target", metavar="OUT.onnx")
+    text = "a checkpoint or a published name, or a config for its pretrained backbone"
+    parser.add_argument("source", metavar="CONFIG_OR_CHECKPOINT", help=text)
+    parser.add_argument("target", metavar="OUT.onnx", help="the file to write")
     text = "end-to-end also resizes and thresholds; default: a config's backbone, else the detector"
     parser.add_argument("--part", choices=EXPORT_PARTS, help=text)
-    flags.add_image_size(parser, "default: the size used in training")
+    flags.add_image_size(parser, _IMAGE_SIZE_HELP)
     flags.add_max_detections(parser)
     flags.add_proposals(parser)
     text = "eight-bit weights and products; a checkpoint's default part is then end-to-end"
@@ -112,7 +116,9 @@ def add_convert(parser: ArgumentParser) -> None:
     """Convert a checkpoint to another code base's layout."""
     parser.add_argument("source", metavar="SOURCE", help="a file, URL, hub or published name")
     parser.add_argument("target", metavar="TARGET", help="a new .pth or .safetensors file")
-    parser.add_argument("--to", choices=CHECKPOINT_LAYOUTS, default=CHECKPOINT_LAYOUTS[0])
+    text = "the layout to write; default: %(default)s"
+    default = CHECKPOINT_LAYOUTS[0]
+    parser.add_argument("--to", choices=CHECKPOINT_LAYOUTS, default=default, help=text)
 
 
 def run_convert(**options: Any) -> None:

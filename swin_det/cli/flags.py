@@ -16,7 +16,8 @@ def add_checkpoint(parser: ArgumentParser) -> Action:
 
 
 def add_config_option(parser: ArgumentParser) -> None:
-    parser.add_argument("--config", help="for a checkpoint without a config, or with custom parts")
+    text = "the config, for a checkpoint that holds none or whose model has parts of your own"
+    parser.add_argument("--config", help=text)
 
 
 def add_json(parser: ArgumentParser) -> None:
@@ -33,7 +34,8 @@ def add_skip_missing(parser: ArgumentParser) -> None:
 
 
 def add_scorer(parser: ArgumentParser) -> None:
-    parser.add_argument("--scorer", choices=SCORERS, help="hotcoco is faster, and needs its extra")
+    text = "what computes AP; default: pycocotools. hotcoco is faster, and needs its extra"
+    parser.add_argument("--scorer", choices=SCORERS, help=text)
 
 
 def add_max_detections(parser: ArgumentParser) -> None:
@@ -62,7 +64,8 @@ def add_tta(parser: ArgumentParser) -> None:
 
 
 def add_device(parser: ArgumentParser) -> None:
-    parser.add_argument("--device", help="such as cpu or cuda:1; default: a CUDA GPU, else the CPU")
+    text = "where to run, such as cpu or cuda:1; default: a CUDA GPU, else the CPU"
+    parser.add_argument("--device", help=text)
 
 
 def add_image_size(parser: ArgumentParser, text: str) -> None:
@@ -82,11 +85,12 @@ def add_run_flags(parser: ArgumentParser) -> None:
     add_device(parser)
     add_image_size(parser, "resize images to fit this; training sizes scale with it")
     add("--batch-size", type=count, metavar="N", help="images per step, in each process")
-    add("--work-dir", metavar="DIR", help="default: under work_dirs/")
+    add("--work-dir", metavar="DIR", help="the folder for the results; default: under work_dirs/")
     add("--amp", action="store_true", help="mixed precision: fp16 on a GPU, bf16 on a CPU")
     text = "set config entries, after the other flags"
     add("--cfg-options", nargs="+", action=_ConfigOptions, metavar="KEY=VALUE", help=text)
-    add("--launcher", choices=["none", "pytorch", "slurm", "mpi"], default="none")
+    text = "what started the processes of a distributed run; pytorch stands for torchrun"
+    add("--launcher", choices=["none", "pytorch", "slurm", "mpi"], default="none", help=text)
     # torch.distributed.launch, which mmdet's scripts use, passes this beside LOCAL_RANK.
     add("--local-rank", "--local_rank", help=SUPPRESS)
 

@@ -16,7 +16,8 @@ def add_eval(parser: ArgumentParser) -> None:
     """Score a COCO results file."""
     add = parser.add_argument
     add("truth", metavar="TRUTH", help="a label file or a data folder; left out with --data")
-    add("results", metavar="RESULTS.json", help="or a second set of labels").required = False
+    text = "a COCO results file, or a second set of labels"
+    add("results", metavar="RESULTS.json", help=text).required = False
     text = "score on the images that `train --data DIR` validates on; repeat it as there"
     add("--data", action="append", metavar="DIR", help=text)
     add("--val-file", metavar="FILE", help="the labels to score against, if another split")
@@ -45,7 +46,7 @@ def run_eval(
 
 def add_check(parser: ArgumentParser) -> None:
     """Count a data set's labels and list its problems."""
-    parser.add_argument("data", metavar="DIR|FILE")
+    parser.add_argument("data", metavar="DIR|FILE", help="a data folder or a label file")
     flags.add_images(parser)
     flags.add_skip_missing(parser)
     parser.add_argument("--draw", metavar="DIR", help="draw the labels over sample images")

@@ -16,9 +16,12 @@ from swin_det.errors import InputError, RunError, printable
 
 def add_demo(parser: ArgumentParser) -> None:
     """Generate a small data set, train on it, score and draw."""
-    parser.add_argument("--work-dir", type=Path, default=Path("work_dirs/demo"), metavar="DIR")
-    parser.add_argument("--epochs", type=flags.count, metavar="N")
-    parser.add_argument("--seed", type=flags.seed, default=0, metavar="N")
+    add = parser.add_argument
+    text = "the folder for the data and the results; default: %(default)s"
+    add("--work-dir", type=Path, default=Path("work_dirs/demo"), metavar="DIR", help=text)
+    add("--epochs", type=flags.count, metavar="N", help="train for this many epochs")
+    text = "the random seed; default: %(default)s"
+    add("--seed", type=flags.seed, default=0, metavar="N", help=text)
 
 
 def run_demo(work_dir: Path, **options: Any) -> None:
@@ -45,9 +48,10 @@ def add_train(parser: ArgumentParser) -> None:
     text = "also log to these; each needs the extra of its name"
     add("--log", nargs="+", action="extend", choices=LOGGERS, default=[], help=text)
     add("--tensorboard", action="store_true", help="the same as --log tensorboard")
-    add("--epochs", type=flags.count, metavar="N", help="scales the learning rate schedule too")
+    text = "train for this many epochs, and scale the learning rate schedule to them"
+    add("--epochs", type=flags.count, metavar="N", help=text)
     add("--accumulate", type=flags.count, metavar="N", help="accumulate gradients over N batches")
-    add("--seed", type=flags.seed, metavar="N", help="default: random, and logged")
+    add("--seed", type=flags.seed, metavar="N", help="the random seed; default: a new one, logged")
     text = "continue from the work folder's last.pth, or from this file"
     add("--resume", nargs="?", const=True, default=False, metavar="CHECKPOINT", help=text)
     text = "scale the learning rate by the total batch size over the recipe's"
@@ -62,7 +66,8 @@ def run_train(resume: bool | str, **options: Any) -> None:
 
 def add_test(parser: ArgumentParser) -> None:
     """Score a checkpoint or an exported file: COCO AP, printed and written to metrics.json."""
-    parser.add_argument("config", metavar="[CONFIG]", help="default: the checkpoint's own")
+    text = "a path, or the name of a shipped config; default: the checkpoint's own"
+    parser.add_argument("config", metavar="[CONFIG]", help=text)
     flags.add_run_flags(parser)
     # With one argument, `evaluate` takes it for the checkpoint. nargs="?" would refuse a flag
     # between the two.
@@ -85,7 +90,8 @@ def add_run(parser: ArgumentParser) -> None:
     """Run a Python script, or one of mmdet's tools, with the plugin loaded first."""
     text = "a file, or the name of a tool, such as test or analyze_logs"
     parser.add_argument("script", metavar="SCRIPT", help=text)
-    parser.add_argument("arguments", nargs=REMAINDER, metavar="ARGS").required = False
+    text = "the script's own arguments"
+    parser.add_argument("arguments", nargs=REMAINDER, metavar="ARGS", help=text).required = False
 
 
 def run_run(script: str, arguments: list[str]) -> None:

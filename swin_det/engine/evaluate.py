@@ -60,9 +60,46 @@ def evaluate(
     cfg_options: Mapping[str, Any] | None = None,
     launcher: str = "none",
 ) -> Metrics:
-    """Score a split of the data, and return the metrics. The arguments are the flags of
-    `swin-det test`. The classes, and any `--image-size` of training, come from the checkpoint,
-    which needs no config: `evaluate("best.pth")`. An end-to-end ONNX file may take its place."""
+    """Score a detector on labelled images, as `swin-det test` does.
+
+    The classes and the choices of the training run, such as its image size, come from the
+    checkpoint.
+
+    Args:
+        config: A config file, or the name of a shipped config. If it is the only one of the first
+            two arguments, it is taken for the checkpoint, whose own config is then used.
+        checkpoint: A file, a URL, a published name, or an end-to-end ONNX file.
+        data: A folder of labelled images, or a list of them. Default: the data of the config.
+        val_file: The labels to score on, if they are not found in `data`.
+        split: The images to score: `"train"`, `"val"` (the default) or `"test"`.
+        images: The folder of the images, if it is not found from the labels.
+        skip_missing: Whether to leave out labelled images whose file is absent.
+        image_size: The long and the short side to fit images in. Default: that of training.
+        tta: Whether to merge mirrored and rescaled views, in about six times the time.
+        batch_size: The images in each step of each process. It does not change the scores.
+        work_dir: The folder for the scores and the report. Default: under `work_dirs/`.
+        show_dir: A folder in which to draw the labels beside the predictions of every image.
+        out: A `.pkl` file in which to save the predictions as mmdet does.
+        amp: Whether to use mixed precision, which is fp16 on a GPU and bf16 on a CPU.
+        scorer: What computes AP: `"pycocotools"`, the default, or `"hotcoco"`.
+        max_detections: The most objects to keep and to score in one image.
+        proposals: The number of boxes that the RPN passes on. Fewer are quicker.
+        runtime: What runs an ONNX file: `"onnxruntime"`, the default, or `"openvino"`.
+        device: Where to run, such as `"cpu"` or `"cuda:1"`. Default: a CUDA GPU, else the CPU.
+        cfg_options: Config entries to set after all other arguments, by dotted key.
+        launcher: What started a distributed run: `"pytorch"` (torchrun), `"slurm"` or `"mpi"`.
+
+    Returns:
+        The metrics, under keys such as `"coco/bbox_mAP"`. One that has no labels is `None`.
+
+    Raises:
+        InputError: If an argument, the checkpoint or the data is wrong.
+        RunError: If the run fails, for example for lack of memory.
+
+    Example:
+        >>> scores = evaluate("run/best.pth", data="my_photos")
+        >>> mask_ap = scores["coco/segm_mAP"]
+    """
     if out is not None and Path(out).suffix not in (".pkl", ".pickle"):
         raise InputError(f"--out writes a pickle, as mmdet does, so {out} must end in .pkl.")
     if split not in (None, *SPLITS):

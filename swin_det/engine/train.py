@@ -61,8 +61,50 @@ def train(
     cfg_options: Mapping[str, Any] | None = None,
     launcher: str = "none",
 ) -> Metrics:
-    """Train, and return the last validation's metrics. The arguments are the command's flags;
-    `start_from` is `--from`."""
+    """Train a detector, as `swin-det train` does.
+
+    An argument that is left out keeps the config's setting. The random generators, the start method
+    of processes and OpenCV's threads are left as they were found.
+
+    Args:
+        config: A config file, or the name of a shipped config.
+        data: A folder of labelled images, or a list of folders to join. It sets the classes.
+        train_file: The labels to train on, if they are not found in `data`.
+        val_file: The labels to validate on. With none, a fifth of the images are held out.
+        images: The folder of the images, if it is not found from the labels.
+        val_images: The folder of the validation images, if it is not `images`.
+        skip_missing: Whether to leave out labelled images whose file is absent.
+        epochs: The length of the run. The learning rate schedule is scaled to it.
+        image_size: The long and the short side to test at. Training sizes scale with it.
+        tile: The side of the crops to train on, and of the tiles to validate in, for large images.
+        no_flip: Whether never to mirror images, for classes that tell left from right.
+        batch_size: The images in each step of each process.
+        accumulate: The number of batches whose gradients make one update.
+        seed: The random seed. Default: a new one, which is logged.
+        work_dir: The folder for checkpoints and results. Default: under `work_dirs/`.
+        resume: `True` to continue from the work folder's `last.pth`, or a file to continue from.
+        start_from: A trained detector to start from, as a file or a published name (`--from`).
+        amp: Whether to use mixed precision, which is fp16 on a GPU and bf16 on a CPU.
+        auto_scale_lr: Whether to scale the learning rate by the total batch size over the recipe's.
+        log: Further loggers, of `"tensorboard"`, `"wandb"` and `"mlflow"`.
+        tensorboard: The same as `log="tensorboard"`.
+        scorer: What computes AP: `"pycocotools"`, the default, or `"hotcoco"`.
+        max_detections: The most objects to keep and to score in one image.
+        device: Where to run, such as `"cpu"` or `"cuda:1"`. Default: a CUDA GPU, else the CPU.
+        cfg_options: Config entries to set after all other arguments, by dotted key.
+        launcher: What started a distributed run: `"pytorch"` (torchrun), `"slurm"` or `"mpi"`.
+
+    Returns:
+        The metrics of the last validation, under keys such as `"coco/bbox_mAP"`.
+
+    Raises:
+        InputError: If an argument, the config or the data is wrong.
+        RunError: If the run fails, for example for lack of memory.
+
+    Example:
+        >>> scores = train("mask_rcnn_swin_t_lite", data="my_photos", epochs=1, work_dir="run")
+        >>> box_ap = scores["coco/bbox_mAP"]
+    """
     source = source_of(
         data, DataSource(None, train_file, val_file, images, val_images, skip_missing)
     )

@@ -29,7 +29,18 @@ _USUAL_NMS_IOU = 0.5
 
 
 class Detector:
-    """`Detector.load("best.pth").predict("photo.jpg")` gives `Detections`."""
+    """A trained detector that finds objects in images and videos.
+
+    Make one with `Detector.load`. Several threads may share it.
+
+    Attributes:
+        classes: The class names, in the order of the labels.
+        threshold: The minimum score that validation chose, or `None` if the file has none.
+
+    Example:
+        >>> detector = Detector.load("run/best.pth")
+        >>> found = detector.predict("photo.jpg")
+    """
 
     def __init__(self, saved: SavedModel | OnnxPredictor, device: torch.device) -> None:
         self.classes: tuple[str, ...] = saved.classes
@@ -54,9 +65,23 @@ class Detector:
         proposals: int | None = None,
         runtime: str | None = None,
     ) -> "Detector":
-        """`checkpoint` may also be an end-to-end ONNX file, whose `runtime` is "onnxruntime" or
-        "openvino". The device is a GPU if there is one, and the size that of training. `config` is
-        for a checkpoint that does not hold its own, or whose model has custom parts."""
+        """Load a detector.
+
+        Args:
+            checkpoint: A file, a URL, a published name, or an end-to-end ONNX file.
+            device: Where to run. Default: a CUDA GPU, else the CPU.
+            image_size: The long and the short side to fit images in. Default: that of training.
+            config: The config, if the checkpoint holds none or its model has parts of your own.
+            max_detections: The most objects to find in one image or tile.
+            proposals: The number of boxes that the RPN passes on. Fewer are quicker.
+            runtime: What runs an ONNX file: `"onnxruntime"`, the default, or `"openvino"`.
+
+        Returns:
+            The detector, ready to predict.
+
+        Example:
+            >>> detector = Detector.load("run/best.pth", device="cpu", max_detections=300)
+        """
         return cls(
             *load_saved(checkpoint, device, image_size, config, runtime, max_detections, proposals)
         )
@@ -76,17 +101,30 @@ class Detector:
         agnostic_nms: bool = False,
         bgr: bool = False,
     ) -> Detections:
-        """`photo` is a path, a file's bytes, a PIL image, a uint8 tensor [3, H, W], or an array:
-        [H, W], [H, W, 3] RGB, or RGBA. With `bgr`, arrays and tensors are in OpenCV's order.
-        `score` "auto" is the threshold that validation chose.
-        `tile` is the side, in the image's pixels, of overlapping tiles to cover it with; the
-        default is that of training, and 0 takes the image whole. `whole_image` merges the tiles
-        with one pass over the whole image, which finds objects that are larger than a tile.
-        `tta` merges what mirrored and rescaled views find, for six times the time.
-        `max_detections` holds for each image or tile; reaching it gives a warning.
-        `proposals` is the number of boxes that the RPN passes on; fewer are quicker.
-        `classes` are the names to keep. Of two boxes of a class that overlap by more than
-        `nms_iou`, the weaker is dropped; with `agnostic_nms`, whatever their classes."""
+        """Find the objects in one image.
+
+        Args:
+            photo: A path, a file's bytes, a PIL image, a uint8 tensor `[3, H, W]`, or a uint8 or
+                uint16 array that is grey `[H, W]`, RGB `[H, W, 3]` or RGBA.
+            score: The minimum score, or `"auto"` for the one that validation chose.
+            tile: The side of overlapping tiles to cover the image with, in its own pixels.
+                0 takes the image whole. Default: as in training.
+            whole_image: Whether to merge the tiles with one pass over the whole image, which
+                finds objects that are larger than a tile.
+            tta: Whether to merge mirrored and rescaled views, in about six times the time.
+            max_detections: The most objects in one image or tile. Reaching it gives a warning.
+            proposals: The number of boxes that the RPN passes on. Fewer are quicker.
+            classes: The names of the classes to keep. Default: all.
+            nms_iou: The overlap above which the weaker of two boxes of one class is dropped.
+            agnostic_nms: Whether to drop overlapping boxes of different classes too.
+            bgr: Whether arrays and tensors are in OpenCV's channel order.
+
+        Returns:
+            The objects, with the highest score first.
+
+        Example:
+            >>> found = detector.predict("photo.jpg", score=0.5, tta=True)
+        """
         if holds_many(photo):
             raise InputError(f"{photo!s} is a folder or a video. Use predict_each.")
         options: Any = dict(score=score, tile=tile, max_detections=max_detections, bgr=bgr)
@@ -110,8 +148,30 @@ class Detector:
         agnostic_nms: bool = False,
         bgr: bool = False,
     ) -> Iterator[Detections]:
-        """`photos` is an image, a folder, a video, or any number of these. Takes images only as it
-        needs them. The batch size does not change the results. The rest is as in `predict`."""
+        """Find the objects in many images, reading each only when it is needed.
+
+        Args:
+            photos: An image as `predict` takes it, a folder, a video, or an iterable of these.
+            score: The minimum score, or `"auto"` for the one that validation chose.
+            tile: The side of overlapping tiles to cover the image with, in its own pixels.
+                0 takes the image whole. Default: as in training.
+            whole_image: Whether to merge the tiles with one pass over the whole image, which
+                finds objects that are larger than a tile.
+            tta: Whether to merge mirrored and rescaled views, in about six times the time.
+            batch_size: The images in each pass. It does not change the results.
+            max_detections: The most objects in one image or tile. Reaching it gives a warning.
+            proposals: The number of boxes that the RPN passes on. Fewer are quicker.
+            classes: The names of the classes to keep. Default: all.
+            nms_iou: The overlap above which the weaker of two boxes of one class is dropped.
+            agnostic_nms: Whether to drop overlapping boxes of different classes too.
+            bgr: Whether arrays and tensors are in OpenCV's channel order.
+
+        Yields:
+            The objects of each image or video frame, in order.
+
+        Example:
+            >>> counts = {found.path: len(found) for found in detector.predict_each("new_photos")}
+        """
         tile, labels = self._tile if tile is None else tile, self._labels(classes)
         if whole_image and not tile:
             raise InputError("--whole-image adds a pass to the tiles, so it needs --tile SIZE.")

@@ -9,10 +9,21 @@ from swin_det.errors import InputError
 
 
 class SinePositionEmbedding(nn.Module):
-    """Gives [B, 2·num_feats, H, W]: the y channels, then the x channels.
+    """The fixed two-dimensional sine position embedding, equal to mmdet's.
 
-    A position is the running count of unpadded pixels along its axis, from 1. With `normalize`,
-    `offset` is added, and it is divided by the last count and multiplied by `scale` (2π).
+    A position is the running count of unpadded pixels along its axis, from 1.
+
+    Args:
+        num_feats: The channels for each of the two axes.
+        temperature: The base of the wavelengths, which grow geometrically from 2π.
+        normalize: Whether to divide positions by the last one, and multiply them by `scale`.
+        scale: The range of normalised positions. Default: 2π.
+        eps: What is added to the divisor in normalising.
+        offset: What is added to positions before they are normalised.
+
+    Example:
+        >>> SinePositionEmbedding(128, normalize=True)(torch.randn(1, 768, 21, 42)).shape
+        torch.Size([1, 256, 21, 42])
     """
 
     def __init__(
@@ -35,7 +46,15 @@ class SinePositionEmbedding(nn.Module):
         self.scale, self.eps, self.offset = 2 * pi if scale is None else scale, eps, offset
 
     def forward(self, maps: Tensor, mask: Tensor | None = None) -> Tensor:
-        """Takes maps [B, C, H, W], a mask [B, H, W] that is true on padding, or both."""
+        """Compute the embedding for a batch of maps.
+
+        Args:
+            maps: Feature maps `[B, C, H, W]`, of which only the size counts, or the mask alone.
+            mask: `[B, H, W]`, true on padding. Default: nothing is padding.
+
+        Returns:
+            `[B, 2 * num_feats, H, W]`, with the channels for y before those for x.
+        """
         if mask is None:
             mask = torch.zeros_like(maps[:, 0], dtype=torch.bool) if maps.ndim == 4 else maps
         if mask.ndim != 3 or mask.shape != (maps.shape[0], *maps.shape[-2:]):

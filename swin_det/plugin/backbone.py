@@ -32,12 +32,58 @@ from mmdet.registry import MODELS
 
 @MODELS.register_module()
 class SwinBackbone(SwinTrunk, BaseModule):
-    """Images [B, channels, H, W] of any size to a tuple of NCHW feature maps.
+    """The Swin Transformer as a backbone that gives feature maps at any image size.
 
-    It takes every argument of mmdet's `SwinTransformer`, in the same order and with the same
-    meanings. `arch` (tiny, small, base, large) fills in whichever of `embed_dims`, `depths` and
-    `num_heads` are not given. The last four arguments are the official code's names for four of
-    mmdet's. docs/backbone.md describes each one.
+    The arguments before `arch` are those of mmdet's `SwinTransformer`, in the same order and with
+    the same meanings. A bad argument raises an `InputError` that names it.
+
+    Args:
+        pretrain_img_size: The image size that a learned position embedding is made for.
+        in_channels: The channels of an image.
+        embed_dims: The width of the first stage, which each later one doubles. Default: `arch`'s.
+        patch_size: The side of the patches that become tokens.
+        window_size: The side of an attention window, or its height and width.
+        mlp_ratio: The width of a block's MLP, as a multiple of the stage's.
+        depths: The blocks in each stage, for any number of stages. Default: `arch`'s.
+        num_heads: The attention heads in each stage. Default: `arch`'s.
+        strides: The stride before each stage. Default: `patch_size`, and then 2.
+        out_indices: The stages whose maps are returned. Default: the first four.
+        qkv_bias: Whether queries, keys and values have a bias.
+        qk_scale: The factor on attention logits. Default: one over the root of a head's width.
+        patch_norm: Whether the patch embedding and the merges have a norm.
+        drop_rate: The dropout after the embeddings and the linear layers.
+        attn_drop_rate: The dropout on attention weights.
+        drop_path_rate: The stochastic depth of the last block. It rises linearly from 0.
+        use_abs_pos_embed: Whether to add a learned position embedding, resized to each input.
+        act_cfg: The config of the MLP's activation. Default: GELU.
+        norm_cfg: The config of the norms, which must be of the type `"LN"`.
+        with_cp: Whether to recompute each block in the backward pass, to save memory.
+        pretrained: The weights that `init_weights` loads: a path, a URL or `hf://owner/name`.
+        convert_weights: It has no effect, as the layout of the weights is recognised.
+        frozen_stages: 0 freezes the embeddings, and k also freezes k stages with their output
+            norms. This is mmdet's count, which freezes one stage more than the official code's.
+        init_cfg: `dict(type="Pretrained", checkpoint=...)`, in place of `pretrained`. Its
+            `prefix` chooses among several backbones in one file.
+        arch: The size: `"tiny"`, `"small"`, `"base"` or `"large"`.
+        attention: The back end: `"auto"`, `"sdpa"`, `"reference"` or `"triton"`.
+        position_embedding: `"learned"`, which is the same as `use_abs_pos_embed`, or `"sine"`.
+        shift_windows: Whether every second block shifts its windows. It is for ablations.
+        relative_bias: Whether attention has a relative position bias. It is for ablations.
+        prune_unused_stages: Whether to leave out the stages after the last of `out_indices`, and
+            ignore their weights in a file. The outputs stay the same.
+        in_chans: The official code's name for `in_channels`.
+        embed_dim: The official code's name for `embed_dims`.
+        ape: The official code's name for `use_abs_pos_embed`.
+        use_checkpoint: The official code's name for `with_cp`.
+
+    Attributes:
+        num_features: The width of each stage.
+
+    Example:
+        >>> backbone = SwinBackbone(pretrained="hf://microsoft/swin-tiny-patch4-window7-224")
+        >>> backbone.init_weights()
+        >>> [tuple(maps.shape[1:]) for maps in backbone(torch.randn(1, 3, 250, 331))]
+        [(96, 63, 83), (192, 32, 42), (384, 16, 21), (768, 8, 11)]
     """
 
     init_cfg: dict[str, Any] | None
@@ -129,6 +175,15 @@ class SwinBackbone(SwinTrunk, BaseModule):
         return spec
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        """Compute the feature maps.
+
+        Args:
+            images: Normalised images `[B, in_channels, H, W]`, of any size from one pixel.
+
+        Returns:
+            A map `[B, C, h, w]` for each of `out_indices`, each after its own LayerNorm. The
+            default strides are 4, 8, 16 and 32, and sides are rounded up.
+        """
         if self._awaits_weights and not torch.compiler.is_compiling():
             message = "weights are random until init_weights() loads its init_cfg."
             warnings.warn(f"{type(self).__name__}'s {message}", stacklevel=2)

@@ -17,8 +17,26 @@ from mmdet.registry import MODELS
 
 @MODELS.register_module()
 class SwinV2Backbone(SwinBackbone):
-    """`pretrained_window_sizes` has, for each stage, the window that its position bias was learnt
-    at; 0 stands for `window_size`. docs/backbone.md gives the values for published weights."""
+    """Swin Transformer V2 as a backbone, with the outputs of `SwinBackbone`.
+
+    Its attention is by cosine, its position bias comes from a small MLP, and its norms follow each
+    branch. From random weights those norms start at 1, as in torchvision; the authors start them
+    at 0.
+
+    Args:
+        window_size: The side of an attention window, or its height and width.
+        pretrained_window_sizes: For each stage, the window that its position bias was learnt at.
+            No weight's shape reveals it. The default, and a 0, stand for `window_size`. It is
+            `(8, 8, 8, 8)` for the `window8_256` weights, `(16, 16, 16, 8)` for `window16_256`, and
+            `(12, 12, 12, 6)` for ImageNet-22K weights and those tuned from them.
+        pretrain_img_size: The image size that a learned position embedding is made for.
+        **options: The other arguments of `SwinBackbone`, apart from `qk_scale`.
+
+    Example:
+        >>> backbone = SwinV2Backbone(window_size=16, pretrained_window_sizes=(8, 8, 8, 8))
+        >>> [maps.shape[1] for maps in backbone(torch.randn(1, 3, 64, 64))]
+        [96, 192, 384, 768]
+    """
 
     def __init__(
         self,

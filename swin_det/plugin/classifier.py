@@ -11,9 +11,20 @@ from swin_det.plugin.backbone import SwinBackbone
 
 
 class SwinClassifier(SwinBackbone):
-    """Images [B, channels, H, W] to logits [B, num_classes].
+    """The Swin image classifier.
 
-    It takes `SwinBackbone`'s arguments, apart from `out_indices`, and loads `pretrained` at once.
+    It loads `pretrained` when it is built. Unlike the backbone, it does not shift a map that is no
+    larger than the window, which is how the official classifier works.
+
+    Args:
+        num_classes: The number of outputs.
+        **options: The arguments of `SwinBackbone`, apart from `out_indices` and
+            `prune_unused_stages`.
+
+    Example:
+        >>> model = SwinClassifier(pretrained="hf://microsoft/swin-tiny-patch4-window7-224")
+        >>> model.eval()(torch.randn(1, 3, 224, 224)).shape
+        torch.Size([1, 1000])
     """
 
     def __init__(self, num_classes: int = 1000, **options: Any) -> None:
@@ -35,5 +46,13 @@ class SwinClassifier(SwinBackbone):
         return iter(())
 
     def forward(self, images: Tensor) -> Tensor:  # type: ignore[override]
+        """Classify a batch of images.
+
+        Args:
+            images: Normalised images `[B, in_channels, H, W]`.
+
+        Returns:
+            The logits `[B, num_classes]`.
+        """
         *_, maps = self._stage_outputs(images, len(self.stages) - 1)
         return self.head(self.norm(maps).mean((1, 2)))

@@ -22,18 +22,36 @@ _PRINTED = 5
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Detections:
-    """N objects, the best score first, in the pixels of the upright image."""
+    """The N objects that were found in one image, with the highest score first.
 
-    boxes: np.ndarray  # [N, 4] float32: left, top, right, bottom
-    scores: np.ndarray  # [N] float32
-    labels: np.ndarray  # [N] int64: indices into `Detector.classes`
-    class_names: list[str]  # [N]
-    size: tuple[int, int]  # the image's height and width
-    patches: (
-        list[CroppedMask] | None
-    )  # the masks, each cut to its extent; None if the model has none
-    path: Path | None = None  # the file, if the image came from one
-    frame: int | None = None  # in a video, from 0
+    Coordinates are in the pixels of the upright image. `len` gives N. Indexing with a number, a
+    slice, or an array of numbers or bools gives `Detections` of those objects.
+
+    Attributes:
+        boxes: The left, top, right and bottom of each object, as float32 `[N, 4]`.
+        scores: The scores from 0 to 1, as float32 `[N]`.
+        labels: Indices into `Detector.classes`, as int64 `[N]`.
+        class_names: The name of each object's class.
+        size: The image's height and width.
+        patches: Each mask cropped to its extent, with `pixels`, `left` and `top`, which takes less
+            memory than `masks`. It is `None` if the model has no masks.
+        path: The image's file, if it came from one.
+        frame: The frame's number in a video, from 0.
+
+    Example:
+        >>> found = detector.predict("photo.jpg")
+        >>> sure = found[found.scores > 0.7]
+        >>> sure.draw("photo.jpg").save("sure.jpg")
+    """
+
+    boxes: np.ndarray
+    scores: np.ndarray
+    labels: np.ndarray
+    class_names: list[str]
+    size: tuple[int, int]
+    patches: list[CroppedMask] | None
+    path: Path | None = None
+    frame: int | None = None
     _reader: PixelReader = PixelReader()  # so that `draw` sees the image as the model did  # noqa: RUF009
 
     @classmethod
@@ -44,7 +62,14 @@ class Detections:
         size: tuple[int, int],
         has_masks: bool,
     ) -> "Detections":
-        """Gather single objects, each a box, a score, a label and a mask or None."""
+        """Gather single objects into `Detections`.
+
+        Args:
+            found: For each object, its box, score, label, and cropped mask or `None`.
+            classes: The class names that the labels index.
+            size: The image's height and width.
+            has_masks: Whether the model predicts masks.
+        """
         rows = sorted((Detection(*item) for item in found), key=lambda item: -item.score)
         return cls(
             boxes=np.array([item.box for item in rows], np.float32).reshape(-1, 4),
@@ -81,7 +106,15 @@ class Detections:
         return dict(Counter(self.class_names).most_common())
 
     def draw(self, image: ImageLike, *, bgr: bool = False) -> Image.Image:
-        """Return a new RGB picture of the objects over the image that they were found in."""
+        """Draw the objects over the image that they were found in.
+
+        Args:
+            image: That image, in any form that `Detector.predict` takes.
+            bgr: Whether an array or a tensor is in OpenCV's channel order.
+
+        Returns:
+            A new RGB picture.
+        """
         pixels = for_drawing(self._reader.read(image, bgr))
         if pixels.shape[:2] != tuple(self.size):
             sizes = ("{1}x{0}".format(*size) for size in (self.size, pixels.shape))
@@ -106,7 +139,7 @@ class Detections:
 
     @cached_property
     def masks(self) -> np.ndarray | None:
-        """[N, height, width] bool, or None if the model has no masks."""
+        """The masks as bool `[N, height, width]`, or `None` if the model has no masks."""
         if self.patches is None:
             return None
         masks = np.zeros((len(self), *self.size), bool)
