@@ -1,4 +1,4 @@
-# The best AP per minute from ImageNet's Swin-T. docs/training.md gives the effect of each choice.
+# The best AP per minute from ImageNet's Swin-T. docs/training.md gives the reason for each choice.
 _base_ = "./mask_rcnn_swin_t_finetune.py"
 
 _width, _norm = 96, dict(type="GN", num_groups=8)
@@ -16,14 +16,14 @@ model = dict(
         in_channels=_width, feat_channels=_width, anchor_generator=dict(scales=[2, 4, 8])
     ),
     roi_head=dict(
-        type="CascadeRoIHead",
+        type="ContextRoIHead",
         num_stages=len(_stages),
         stage_loss_weights=[1, 0.5],
         bbox_roi_extractor=dict(out_channels=_width),
         bbox_head=[
             dict(
                 _box_head,
-                type="ConvFCBBoxHead",
+                type="EdgeBBoxHead",
                 num_shared_convs=2,
                 num_shared_fcs=1,
                 in_channels=_width,
@@ -63,7 +63,7 @@ auto_epochs = 22  # for 64 images; --data fits the length to the size of the set
 train_cfg = dict(max_epochs=auto_epochs, val_interval=auto_epochs // 4)
 default_hooks = dict(checkpoint=dict(interval=auto_epochs // 4))
 optim_wrapper = _base_.optim_wrapper
-optim_wrapper.optimizer.lr = 1e-3
+optim_wrapper.optimizer.update(type="MuonAdamW", lr=1e-3)
 for _rule in optim_wrapper.paramwise_cfg.custom_keys.values():
     _rule.lr_mult = 0.1
 del _rule

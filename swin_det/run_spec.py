@@ -114,6 +114,8 @@ class RunSpec:
     falls_back_to_fp32: bool = False
     fuses_optimizer: bool = False
     uses_our_backbone: bool = False  # in place of mmdet's Swin
+    uses_plain_box_heads: bool = False  # mmdet's, in place of lite's own
+    uses_adamw: bool = False  # in place of MuonAdamW
     prunes_stages: bool | None = None  # the backbone's `prune_unused_stages`
 
     @classmethod

@@ -5,6 +5,7 @@ from copy import deepcopy
 from mmengine.config import Config
 
 from swin_det.config import classes, data, flips, limits, masks, pixels, runtime, schedule, start
+from swin_det.config.earlier_lite import use_plain_box_heads
 from swin_det.config.image_size import set_image_size
 from swin_det.config.loading import merge_options
 from swin_det.config.model import set_pruning, use_our_backbone
@@ -105,6 +106,10 @@ def _meet_requirements(cfg: Config, spec: RunSpec) -> None:
         pixels.drop_colour_jitter(cfg)
     if spec.uses_our_backbone:
         use_our_backbone(cfg.model)
+    if spec.uses_plain_box_heads:
+        use_plain_box_heads(cfg.model)
+    if spec.uses_adamw:
+        cfg.optim_wrapper.optimizer.type = "AdamW"
     if spec.prunes_stages is not None:
         set_pruning(cfg.model, spec.prunes_stages)
     if spec.falls_back_to_fp32:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from mmengine.config import Config
 
-from swin_det.config import flips, limits, masks, pixels, schedule
+from swin_det.config import earlier_lite, flips, limits, masks, pixels, schedule
 from swin_det.config.apply import apply
 from swin_det.config.classes import training_classes
 from swin_det.config.image_size import rounded_size, test_scale
@@ -105,6 +105,15 @@ def _with_checkpoint(cfg: Config, spec: RunSpec, checkpoint: Checkpoint, notes: 
     classes, saved = training_classes(draft), checkpoint.classes or ()
     if saved != classes and sorted(saved) == sorted(classes):  # its classes keep their places
         spec = replace(spec, classes=saved)
+    if earlier_lite.needs_plain_box_heads(draft.model, checkpoint):
+        spec = replace(spec, uses_plain_box_heads=True)
+        notes.info(
+            f"{checkpoint.source} has mmdet's box heads, so this run keeps those. A run from "
+            "ImageNet's weights gets EdgeBBoxHead, which places boxes more tightly."
+        )
+    if spec.resume and earlier_lite.needs_adamw(draft, checkpoint):
+        spec = replace(spec, uses_adamw=True)
+        notes.info("The run began with AdamW, and goes on with it in place of MuonAdamW.")
     if spec.resume:
         spec = _resuming(draft, spec, checkpoint, notes)
     if spec.started_from is None:

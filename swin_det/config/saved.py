@@ -10,6 +10,7 @@ from typing import Any
 from mmengine.config import Config
 
 from swin_det.config.classes import COCO_NAMES, set_class_count
+from swin_det.config.earlier_lite import needs_plain_box_heads, use_plain_box_heads
 from swin_det.config.loading import load_config
 from swin_det.config.masks import predicts_masks
 from swin_det.config.model import set_pruning, use_our_parts, weights_outline
@@ -154,6 +155,8 @@ def _fitting_config(checkpoint: Checkpoint) -> Config:
             if (ARCHS[cfg.model.backbone.arch] | cfg.model.backbone)["embed_dims"] != width:
                 continue
             set_pruning(cfg.model, checkpoint.is_pruned)
+            if needs_plain_box_heads(cfg.model, checkpoint):
+                use_plain_box_heads(cfg.model)
             if not describe_mismatch(weights_outline(cfg.model, class_count), weights):
                 set_class_count(cfg.model, class_count)
                 tell(f"{source} holds no config; its weights fit {name}.")

@@ -13,6 +13,7 @@ from swin_det.config import limits, masks, pixels
 from swin_det.config.apply import apply
 from swin_det.config.classes import COCO_NAMES
 from swin_det.config.data import metrics_of
+from swin_det.config.earlier_lite import needs_plain_box_heads
 from swin_det.config.image_size import test_scale
 from swin_det.config.loading import is_config, load_config
 from swin_det.config.runtime import Machine, options_without_effect
@@ -66,6 +67,7 @@ def trained_config(checkpoint: Checkpoint, config: str | Path | None) -> Config:
         proposals=saved.proposals,
         started_from=saved.started_from,
         uses_our_backbone=not any(".w_msa." in name for name in checkpoint.weights),
+        uses_plain_box_heads=needs_plain_box_heads(cfg.model, checkpoint),
         prunes_stages=checkpoint.is_pruned or None,
     )
     if saved.started_from is not None:  # loading will report any misfit that is left

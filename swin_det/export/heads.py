@@ -19,6 +19,7 @@ from swin_det.export.boxes import (
 from swin_det.export.exportable import stages_of
 from swin_det.export.onnx_ops import count_to, divide, sizes_of
 from swin_det.export.pooling import pooled
+from swin_det.plugin.box_head import ContextRoIHead
 
 Levels = Sequence[Tensor]  # the neck's maps, each [1, C, h, w]
 
@@ -42,8 +43,12 @@ def second_stage(
     """Each stage of a cascade refines the boxes of the last, and all vote on the class."""
     heads, votes = stages_of(model.roi_head.bbox_head), []
     count = sizes_of(boxes)[0]
-    for head, extractor in zip(heads, stages_of(model.roi_head.bbox_roi_extractor), strict=True):
-        logits, deltas = head(pooled(extractor, levels, boxes))
+    extractors = stages_of(model.roi_head.bbox_roi_extractor)
+    for stage, (head, extractor) in enumerate(zip(heads, extractors, strict=True)):
+        regions = boxes
+        if isinstance(model.roi_head, ContextRoIHead):
+            regions = model.roi_head.regions(stage, boxes)
+        logits, deltas = head(pooled(extractor, levels, regions))
         votes.append(logits)
         classes = head.num_classes
         if head is not heads[-1]:

@@ -9,6 +9,7 @@ from swin_det.models.bypass import is_unwatched, staying_channels_last
 from swin_det.models.trunk import SwinTrunk
 from swin_det.ops.winograd import MIN_CHANNELS
 from swin_det.plugin import fast_heads, fast_transformers
+from swin_det.plugin.box_head import ContextRoIHead, EdgeBBoxHead
 from swin_det.plugin.fast_layers import AcceleratedConv2d, faster_linear_layers, is_plain_fp32
 from swin_det.plugin.mask_head import FewClassMaskHead
 
@@ -21,8 +22,18 @@ PREFIX = "Accelerated"
 ACCELERATED = ("MaskRCNN", "FasterRCNN", "CascadeRCNN", "HybridTaskCascade", "DINO", "Mask2Former")
 
 _MASK_HEADS = (models.FCNMaskHead, models.HTCMaskHead, FewClassMaskHead)
-_BOX_HEADS = (models.ConvFCBBoxHead, models.Shared2FCBBoxHead, models.Shared4Conv1FCBBoxHead)
-_ROI_HEADS = (models.StandardRoIHead, models.CascadeRoIHead, models.HybridTaskCascadeRoIHead)
+_BOX_HEADS = (
+    models.ConvFCBBoxHead,
+    models.Shared2FCBBoxHead,
+    models.Shared4Conv1FCBBoxHead,
+    EdgeBBoxHead,
+)
+_ROI_HEADS = (
+    models.StandardRoIHead,
+    models.CascadeRoIHead,
+    models.HybridTaskCascadeRoIHead,
+    ContextRoIHead,
+)
 _FAST_FORMS = {
     kind: getattr(module, PREFIX + kind.__name__)
     for module, kinds in (

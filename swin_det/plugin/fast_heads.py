@@ -20,6 +20,7 @@ from swin_det.models.bypass import may_bypass, stays_channels_last
 from swin_det.ops import lean_conv
 from swin_det.ops.roi_align import Sampling, roi_align
 from swin_det.ops.sparse_rpn import SparseBackward
+from swin_det.plugin.box_head import EdgeBBoxHead
 from swin_det.plugin.fast_layers import (
     AcceleratedConv2d,
     faster_linear_layers,
@@ -146,6 +147,10 @@ class AcceleratedShared2FCBBoxHead(_FastBoxes, Shared2FCBBoxHead):
 
 
 class AcceleratedShared4Conv1FCBBoxHead(_FastBoxes, Shared4Conv1FCBBoxHead):
+    pass
+
+
+class AcceleratedEdgeBBoxHead(_FastBoxes, EdgeBBoxHead):
     pass
 
 

@@ -4,11 +4,14 @@ import pytest
 
 from swin_det import evaluate, train
 from swin_det.config.loading import load_config
+from swin_det.config.model import weights_outline
+from swin_det.config.saved import saved_config
 from swin_det.config.trained import read_detector, trained_config
 from swin_det.errors import Stopped
+from swin_det.weights.checkpoint import Checkpoint
 from swin_det.weights.layouts import stage_count, under_prefix
-from tests.detectors import tiny_config, with_channels
-from tests.runs import ON_CPU, assert_same_run, load, signal_at
+from tests.detectors import build_detector, tiny_config, with_channels
+from tests.runs import ON_CPU, RELEASED, Plan, assert_same_run, load, signal_at
 
 pytestmark = pytest.mark.usefixtures("without_report")
 LITE = "mask_rcnn_swin_t_lite"
@@ -66,3 +69,46 @@ def test_it_starts_from_its_own_checkpoints(lite, shapes, tmp_path):
     tiny_config("mask_rcnn_swin_t_finetune").dump(tmp_path / "finetune.py")
     train(tmp_path / "finetune.py", work_dir=tmp_path / "finetune", **options)
     assert load(tmp_path / "finetune")["state_dict"].keys() == before.keys()
+
+
+@pytest.fixture(scope="module")
+def earlier():
+    """A checkpoint of lite with mmdet's box heads and AdamW."""
+    return read_detector(RELEASED / "c379106/lite/last.pth")
+
+
+def parts_of(cfg):
+    head = cfg.model.roi_head
+    return head.type, head.bbox_head[1].type, cfg.optim_wrapper.optimizer.type
+
+
+@pytest.mark.parametrize(
+    ("flags", "optimizer"),
+    [(dict(resume=True), "AdamW"), (dict(started_from="last.pth"), "MuonAdamW"), ({}, "MuonAdamW")],
+    ids=["resume", "from", "load_from"],
+)
+def test_an_earlier_checkpoint_keeps_its_heads(flags, optimizer, earlier, shapes):
+    plan = Plan(RELEASED / "c379106/lite.py", shapes, earlier, **flags)
+    assert parts_of(plan.cfg) == ("CascadeRoIHead", "ConvFCBBoxHead", optimizer)
+    assert "has mmdet's box heads" in plan.notes
+
+
+def test_a_backbone_or_a_new_checkpoint_changes_no_part(lite, shapes):
+    fresh = Plan(lite, shapes)
+    weights = build_detector(fresh.cfg.model).state_dict()
+    backbone = {name: weight for name, weight in weights.items() if name.startswith("backbone.")}
+    for plan in (
+        Plan(lite, shapes, fresh.checkpoint(weights), resume=True),
+        Plan(lite, shapes, Checkpoint("backbone.pth", backbone, {}, {})),
+    ):
+        assert parts_of(plan.cfg) == ("ContextRoIHead", "EdgeBBoxHead", "MuonAdamW")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("head", ["EdgeBBoxHead", "ConvFCBBoxHead"])
+def test_weights_alone_are_recognised_with_either_head(head):
+    model = load_config(LITE).model
+    for stage in model.roi_head.bbox_head:
+        stage.type = head
+    found = saved_config(Checkpoint("a.safetensors", weights_outline(model, 80), {}, {}))
+    assert [stage.type for stage in found.model.roi_head.bbox_head] == [head, head]

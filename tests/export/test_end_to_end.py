@@ -249,10 +249,10 @@ def test_what_a_file_cannot_do(file, photo, tmp_path, capsys):
     [
         ("retinanet_swin_t", "end-to-end"),
         *one_and_sweep(
+            ("mask_rcnn_swin_t_lite", "end-to-end"),
             ("atss_swin_t", "end-to-end"),
             ("atss_swin_t", "detector"),
             ("cascade_mask_rcnn_swin_t", "end-to-end"),
-            ("mask_rcnn_swin_t_lite", "end-to-end"),
             ("faster_rcnn_swin_t", "end-to-end"),
         ),
         ("cascade_mask_rcnn_swin_t", "detector"),
