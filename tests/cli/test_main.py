@@ -55,6 +55,12 @@ def test_bad_data_stops_before_training(edit, mention, shapes, tmp_path, capsys)
     assert not (tmp_path / "work_dirs").exists()
 
 
+def test_the_version_is_that_of_the_installed_package(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"swin-det {version('swin-det')}\n"
+
+
 def test_doctor(capsys):
     assert main(["doctor"]) == 0
     facts = capsys.readouterr().out
