@@ -5,7 +5,7 @@ INSTALLED := .venv/.installed
 KEEP_MEMORY := MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=268435456
 PYTEST := OMP_NUM_THREADS=1 $(KEEP_MEMORY) $(BIN)/python -m pytest -n 2
 
-.PHONY: install demo quick test sweep lint gpu-check
+.PHONY: install demo quick test sweep lint docs gpu-check
 
 install: $(INSTALLED)
 
@@ -32,6 +32,11 @@ gpu-check:
 	$(BIN)/python -m pytest tests/ops tests/models -m "" -k "not sm_80 and not inductor and not thousand"
 	$(BIN)/python -m benchmarks 'tiny*' 'changing*' 'mask-rcnn*' 'dino-infer' 'dino-train' 'peak-2560*' --batch 2 --rounds 3
 	$(BIN)/python -m benchmarks 'tiny*bf16' --batch 2 --rounds 3 --attention triton
+
+# -W: a broken link, or any other warning, fails the build.
+docs: install
+	rm -rf site
+	$(BIN)/sphinx-build -W --keep-going --quiet --fresh-env -d build/doctrees docs site
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""A checkpoint as a typed value, and its file. See docs/checkpoints.md."""
+"""A checkpoint as a typed value, and its file. See docs/weights.md."""
 
 import ast
 import re

@@ -1,4 +1,4 @@
-"""mmdet's families on a narrow Swin; see `tests/families.py` and docs/families.md."""
+"""mmdet's families on a narrow Swin; see `tests/families.py` and docs/configs.md."""
 
 import re
 
@@ -9,7 +9,7 @@ from tests.helpers import one_and_sweep
 from tests.manual import ROOT
 
 pytestmark = [pytest.mark.usefixtures("without_report"), pytest.mark.slow]
-PAGE = (ROOT / "docs/families.md").read_text()
+PAGE = (ROOT / "docs/configs.md").read_text()
 RUNNING = re.search(r"^\| Runs \| (.*) \|$", PAGE, re.MULTILINE)[1].split(", ")
 # These have ops and hooks of their own, and find something after one step.
 FINDING = ["carafe", "dyhead", "guided_anchoring", "scnet", "ssd", "yolox"]

@@ -254,8 +254,8 @@ def test_what_a_file_cannot_do(file, photo, tmp_path, capsys):
             ("atss_swin_t", "detector"),
             ("cascade_mask_rcnn_swin_t", "end-to-end"),
             ("faster_rcnn_swin_t", "end-to-end"),
+            ("cascade_mask_rcnn_swin_t", "detector"),
         ),
-        ("cascade_mask_rcnn_swin_t", "detector"),
     ],
 )
 def test_other_detectors(name, part, shapes, tmp_path):

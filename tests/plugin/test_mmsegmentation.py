@@ -1,4 +1,4 @@
-"""The example of docs/own_head.md, narrowed."""
+"""The example of docs/backbone.md, narrowed."""
 
 import pytest
 import torch
@@ -18,7 +18,7 @@ def test_upernet_trains_a_step(tmp_path):
     from mmseg.registry import MODELS
     from mmseg.structures import SegDataSample
 
-    (tmp_path / "upernet.py").write_text(examples("own_head.md")[1])
+    (tmp_path / "upernet.py").write_text(examples("backbone.md")[1])
     cfg = Config.fromfile(tmp_path / "upernet.py")
     cfg.model.backbone.update(NARROW, init_cfg=None)
     cfg.model.decode_head.update(in_channels=[8, 16, 32, 64], channels=8)
