@@ -77,6 +77,14 @@ def test_a_damaged_tiff_is_read_or_named(compression, tmp_path):
     assert refused > 60
 
 
+@pytest.mark.parametrize("options", [{}, dict(compression="lzw"), dict(tile=(16, 16))])
+def test_a_tiff_that_is_cut_short_is_not_filled_with_black(options, tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", RGB, **options)
+    (tmp_path / "a.tif").write_bytes((tmp_path / "a.tif").read_bytes()[:-700])
+    with pytest.raises(ImageError, match=r"a\.tif"):
+        read_image(tmp_path / "a.tif")
+
+
 @pytest.mark.parametrize(
     ("name", "dtype", "low", "step"),
     [

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from mmengine.registry import init_default_scope
 
 from swin_det.plugin.box_head import EdgeBBoxHead
 from tests.detectors import build_detector, tiny_config
@@ -10,6 +11,11 @@ from mmdet.models import ConvFCBBoxHead
 
 SMALL = dict(in_channels=4, conv_out_channels=6, fc_out_channels=8, num_classes=3)
 BOX = torch.tensor([[100.0, 200.0, 200.0, 400.0]])
+
+
+@pytest.fixture(autouse=True)
+def in_mmdets_scope():
+    init_default_scope("mmdet")
 
 
 def silenced(**options):

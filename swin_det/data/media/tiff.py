@@ -13,6 +13,7 @@ _MIN_IS_WHITE, _MIN_IS_BLACK, _RGB, _PALETTE, _CMYK, _YCBCR = 0, 1, 2, 3, 5, 6
 _UNSPECIFIED = 0  # an extra sample that is not alpha
 _JPEG = (6, 7)
 _GDAL_NO_DATA = 42113
+_CODEC_ERRORS = (RuntimeError, LookupError, TypeError, ArithmeticError)
 
 
 class Tiff:
@@ -54,6 +55,8 @@ class Tiff:
         return self._samples()[..., -1] if self._has_alpha else None
 
     def _samples(self) -> np.ndarray:
+        if any(map(_is_cut_short, self._series.pages)):
+            raise ValueError("it is a TIFF that is cut short")
         axes = self._series.axes
         stored = np.moveaxis(self._series.asarray(), (axes.index("Y"), axes.index("X")), (0, 1))
         return stored.reshape(*stored.shape[:2], -1)
@@ -74,6 +77,17 @@ class Tiff:
         return values
 
 
+def _is_cut_short(page: Any) -> bool:
+    """Return whether a strip or tile ends past the file, which recent tifffile fills with black.
+
+    It checks the length of contiguous pixels itself.
+    """
+    if page is None or page.is_contiguous:
+        return False
+    ends = map(sum, zip(page.dataoffsets, page.databytecounts, strict=False))
+    return max(ends, default=0) > page.parent.filehandle.size
+
+
 @contextmanager
 def opened(file: BinaryIO) -> Iterator[Tiff]:
     import tifffile  # slow to import
@@ -81,10 +95,5 @@ def opened(file: BinaryIO) -> Iterator[Tiff]:
     try:
         with tifffile.TiffFile(file) as contents:
             yield Tiff(contents.series[0])
-    except (
-        RuntimeError,
-        LookupError,
-        TypeError,
-        ArithmeticError,
-    ) as error:  # codecs have their own
+    except (tifffile.TiffFileError, *_CODEC_ERRORS) as error:
         raise ValueError(f"it is a damaged TIFF ({error})") from error
