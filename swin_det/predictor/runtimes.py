@@ -3,8 +3,10 @@
 import os
 import sys
 from collections.abc import Callable, Mapping
+from functools import cache
 from threading import Lock
 from types import ModuleType
+from typing import Any
 from unittest.mock import patch
 
 import numpy as np
@@ -50,7 +52,7 @@ def _in_onnxruntime(contents: bytes) -> Session:
 
 
 def _in_openvino(contents: bytes) -> Session:
-    core = import_openvino().Core()
+    core = openvino_core()
     # Where a processor has bf16, OpenVINO would use it, even for coordinates.
     settings = dict(INFERENCE_PRECISION_HINT="f32", INFERENCE_NUM_THREADS=torch.get_num_threads())
     model, lock = core.compile_model(core.read_model(contents), "CPU", settings), Lock()
@@ -60,6 +62,13 @@ def _in_openvino(contents: bytes) -> Session:
             return list(model(dict(inputs)).values())
 
     return run
+
+
+@cache
+def openvino_core() -> Any:
+    """Return the process's one core. Each core installs a stack for signal handlers, and if two are
+    freed in the order that they were made, the next signal crashes the process."""
+    return import_openvino().Core()
 
 
 def import_openvino() -> ModuleType:

@@ -5,7 +5,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from swin_det.predictor.runtimes import import_openvino
+from swin_det.predictor.runtimes import openvino_core
 
 RUNTIMES = ("onnxruntime", "openvino", "opencv")
 
@@ -60,7 +60,7 @@ def session(graph, runtime):
         loaded = onnxruntime.InferenceSession(contents)
         return lambda **inputs: loaded.run(None, inputs)
     if runtime == "openvino":
-        core = import_openvino().Core()
+        core = openvino_core()
         settings = {"INFERENCE_PRECISION_HINT": "f32"}
         compiled = core.compile_model(core.read_model(contents), "CPU", settings)
         return lambda **inputs: list(compiled(inputs).values())
