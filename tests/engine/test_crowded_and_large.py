@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from mmengine.registry import init_default_scope
 from PIL import Image
 
 from swin_det import Detector, evaluate, train
@@ -115,6 +116,7 @@ def test_shrunk_labels_still_lie_on_their_objects(as_rle, tmp_path, monkeypatch)
     monkeypatch.setattr("swin_det.plugin.shrinking._MAX_MASK_BYTES", 0)
     data, cfg = squares(tmp_path, (900, 600), 6, 180, as_rle), load_config("demo")
     set_image_size(cfg, (150, 100))
+    init_default_scope("mmdet")
     sample = NamedCocoDataset(
         ann_file=str(annotation_file(data, "train")),
         data_prefix=dict(img=str(data / "train")),
