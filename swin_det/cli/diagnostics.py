@@ -48,7 +48,7 @@ def add_info(parser: ArgumentParser) -> None:
     """Show shapes, parameters and multiply-adds by stage, and the speed."""
     add = parser.add_argument
     add("source", metavar="MODEL", help="a config, a checkpoint or an exported file")
-    text = "count at this size; default: that of training, or else 1280 800, as in the Swin paper"
+    text = "count at this size; default: that of training, or 1280 800 as in the published figures"
     flags.add_image_size(parser, text)
     add("--plots", type=Path, metavar="DIR", help="draw windows, masks and biases")
     add("--speed", action="store_true", help="time the whole detector, one image at a time")
