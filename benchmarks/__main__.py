@@ -12,6 +12,7 @@ import torch
 
 from benchmarks import backbone, gpu_counts, memory, peers
 from benchmarks.backbone import Setup
+from swin_det.constants import EXECUTIONS
 from swin_det.ops import backends
 
 _COUNTS = "gpu-counts"
@@ -42,6 +43,7 @@ def all_cases() -> dict[str, Case]:
                 whole_detector, config=config, train=True, amp=True
             )
             cases[f"{name}-train-peak"] = partial(training_peak, config=config)
+            cases[f"{name}-train-amp-peak"] = partial(training_peak, config=config, amp=True)
         if find_spec("onnxruntime"):
             from benchmarks.exported import in_onnxruntime
 
@@ -66,16 +68,26 @@ def main() -> None:
     parser.add_argument(
         "--peers", dest="rivals", nargs="*", choices=peers.BUILDERS, default=peers.installed()
     )
+    parser.add_argument("--execution", choices=EXECUTIONS, default="auto", help="of our training")
+    parser.add_argument("--json", action="store_true", help=f"with {_COUNTS}: only whole steps")
     options = vars(parser.parse_args())
-    patterns = options.pop("cases")
+    patterns, as_json = options.pop("cases"), options.pop("json")
     if patterns == [_COUNTS]:
-        peer = "mmdet" if find_spec("mmdet") else "reference"
-        return gpu_counts.print_table(options["batch"] or 2, options["size"], peer)
+        if not find_spec("triton") or (as_json and not find_spec("mmdet")):
+            parser.error(f"{_COUNTS} needs Triton, and for whole steps mmdet")
+        batch, peer = options["batch"] or 2, "mmdet" if find_spec("mmdet") else "reference"
+        if as_json:
+            return gpu_counts.print_json(batch, options["size"])
+        return gpu_counts.print_tables(batch, options["size"], peer)
+    if as_json:
+        parser.error(f"--json is for {_COUNTS}")
     options["batch"] = options["batch"] or 1
     chosen = [name for name in cases if any(fnmatch(name, pattern) for pattern in patterns)]
     if not chosen:
         parser.error(f"no case matches; there are {', '.join(cases)}")
     setup = Setup(**options)
+    logging.getLogger("benchmarks").addHandler(logging.StreamHandler())  # it says which step runs
+    logging.getLogger("benchmarks").setLevel(logging.INFO)
 
     on_cpu = setup.device == "cpu"
     where = f"{torch.get_num_threads()} CPU threads" if on_cpu else torch.cuda.get_device_name()

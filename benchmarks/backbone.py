@@ -22,6 +22,7 @@ class Setup:
     size: tuple[int, int]
     rounds: int
     attention: str
+    execution: str
     rivals: list[str]
 
     def images(self, size: tuple[int, int] | None = None) -> Tensor:

@@ -68,7 +68,7 @@ def growth(work: Callable[[], object], device: str) -> int:
 
 def _high_water_mark(device: str) -> int:
     if device != "cpu":
-        return torch.cuda.max_memory_allocated()
+        return torch.cuda.max_memory_reserved()  # which a CUDA graph's pool counts toward
     return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 

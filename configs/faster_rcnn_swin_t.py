@@ -7,3 +7,4 @@ model = dict(
 )
 optim_wrapper = dict(_base_.adamw, _delete_=True)
 default_hooks = dict(checkpoint=dict(_base_.own_checkpoints, _delete_=True))
+auto_amp = True  # mixed precision on a GPU, as the Swin authors trained; --no-amp turns it off

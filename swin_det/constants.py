@@ -4,6 +4,7 @@ from pathlib import Path
 
 SCORERS = ("pycocotools", "hotcoco")
 CHECKPOINT_LAYOUTS = ("swin-det", "mmdet", "official")
+EXECUTIONS = ("auto", "stock", "batched", "graphed")
 EXPORT_PARTS = ("backbone", "detector", "end-to-end")
 LABEL_OUTPUTS = ("coco", "yolo", "labelme", "csv")
 LOGGERS = ("tensorboard", "wandb", "mlflow")

@@ -37,6 +37,16 @@ class RunError(RuntimeError):
     """
 
 
+class GraphError(RunError):
+    """The GPU has failed in a run that used CUDA graphs, and this process cannot go on."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "The GPU failed in a run with CUDA graphs, and cannot go on. Any checkpoint that the "
+            "run has saved is whole. Go on without graphs, by --resume --execution batched."
+        )
+
+
 class MissingOpError(NotImplementedError):
     def __init__(self, name: str) -> None:
         super().__init__(

@@ -101,6 +101,8 @@ class RunSpec:
     accumulate: int | None = None
     val_interval: int | None = None
     amp: bool = False
+    no_amp: bool = False
+    execution: str = "auto"
     auto_scale_lr: bool = False
     log: tuple[str, ...] = ()
     split: str | None = None

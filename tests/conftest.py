@@ -130,3 +130,59 @@ def without_report(monkeypatch):
     """Drawing it, and its picture of a batch, takes longer than a tiny run."""
     monkeypatch.setattr("swin_det.engine.runner.write_report", lambda *_: None)
     monkeypatch.setattr("swin_det.engine.batch_picture._SAMPLES", 0)
+
+
+@pytest.fixture
+def full_precision(monkeypatch):
+    """A GPU's convolutions otherwise round their inputs to ten bits."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+@pytest.fixture
+def interpreter_knows_bf16(monkeypatch):
+    """Triton's interpreter would multiply the bit patterns, and truncate where a GPU rounds."""
+    if torch.cuda.is_available() or not find_spec("triton"):
+        return
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    dot, cast = InterpreterBuilder.create_dot, InterpreterBuilder.cast_impl
+
+    def widening_dot(self, left, right, *others):
+        return dot(self, cast(self, left, tl.float32), cast(self, right, tl.float32), *others)
+
+    def rounding_cast(self, source, target):
+        if target.scalar != tl.bfloat16:
+            return cast(self, source, target)
+        bits = torch.tensor(source.data).bfloat16().view(torch.uint16)
+        return TensorHandle(bits.numpy(), tl.bfloat16)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", widening_dot)
+    monkeypatch.setattr(InterpreterBuilder, "cast_impl", rounding_cast)
+
+
+@pytest.fixture
+def with_kernels(monkeypatch):
+    """Have Triton's kernels stand in for their twins. With no GPU, its interpreter runs them."""
+    pytest.importorskip("triton")
+    if not torch.cuda.is_available():
+        monkeypatch.setattr("swin_det.ops.kernels.unavailable_reason", lambda device: None)
+
+
+@pytest.fixture
+def quick_attention(monkeypatch):
+    """With no GPU, put the reference in place of the attention kernels, which interpret slowly."""
+    from swin_det.ops import reference, triton_attention
+
+    def attend(qkv, padding, table, window, shift, scale):
+        attended = reference.window_attention(qkv, padding, table, window, shift, scale, 0.0)
+        return attended.contiguous(), qkv.new_zeros(1)
+
+    @torch.enable_grad()
+    def gradients(grad, qkv, padding, table, attended, log_sums, *settings):
+        leaves = [each.detach().requires_grad_() for each in (qkv, padding, table)]
+        return torch.autograd.grad(attend(*leaves, *settings)[0], leaves, grad)
+
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(triton_attention, "attend", attend)
+        monkeypatch.setattr(triton_attention, "gradients", gradients)

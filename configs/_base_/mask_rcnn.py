@@ -12,3 +12,4 @@ model = dict(
     # The authors' RPN keeps proposals that have no area, which mmdet 3 would drop.
     test_cfg=dict(rpn=dict(min_bbox_size=-1)),
 )
+auto_amp = True  # mixed precision on a GPU, as the Swin authors trained; --no-amp turns it off

@@ -86,7 +86,6 @@ def add_run_flags(parser: ArgumentParser) -> None:
     add_image_size(parser, "resize images to fit this; training sizes scale with it")
     add("--batch-size", type=count, metavar="N", help="images per step, in each process")
     add("--work-dir", metavar="DIR", help="the folder for the results; default: under work_dirs/")
-    add("--amp", action="store_true", help="mixed precision: fp16 on a GPU, bf16 on a CPU")
     text = "set config entries, after the other flags"
     add("--cfg-options", nargs="+", action=_ConfigOptions, metavar="KEY=VALUE", help=text)
     text = "what started the processes of a distributed run; pytorch stands for torchrun"

@@ -12,7 +12,7 @@ from io import TextIOWrapper
 from swin_det import __version__
 from swin_det.cli import comparing, detectors, diagnostics, labels, runs
 from swin_det.compat.imports import MissingLibraryError, explaining_missing_libraries
-from swin_det.errors import InputError, MissingOpError, RunError, Stopped
+from swin_det.errors import GraphError, InputError, MissingOpError, RunError, Stopped
 
 # For each command: the function that adds its flags, whose docstring is its help, and its action.
 _COMMANDS: dict[str, tuple[Callable[[ArgumentParser], None], Callable[..., None]]] = dict(
@@ -61,6 +61,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             traceback.print_exc()
         else:
             print(f"swin-det: error: {error}", file=sys.stderr)
+        if isinstance(error, GraphError) and command == "train":
+            arguments = [*(argv or sys.argv[1:]), "--execution", "batched"]
+            print(f"To go on: {runs.resume_command(arguments)}", file=sys.stderr)
         return _FAILURE if isinstance(error, RunError | OSError) else _USER_MISTAKE
     except MemoryError:
         print("swin-det: error: Out of memory. Give it less input at once.", file=sys.stderr)

@@ -28,3 +28,8 @@ def _with_additive_mask(bert: nn.Module, args: Any, kwargs: dict[str, Any]) -> N
     if mask is not None and mask.ndim == 3:
         dtype = next(bert.parameters()).dtype
         kwargs["attention_mask"] = (mask[:, None] == 0).to(dtype) * torch.finfo(dtype).min
+
+
+def swaps_channels(preprocessor: Any) -> bool:
+    """Return whether an `ImgDataPreprocessor` swaps red and blue."""
+    return preprocessor._channel_conversion

@@ -77,6 +77,8 @@ def _set_switches(cfg: Config, spec: RunSpec) -> None:
         cfg.optim_wrapper.type = "MixedPrecisionOptimWrapper"
     elif spec.amp:
         cfg.test_cfg.fp16 = True  # mmengine's name for autocast, which is bf16 on a CPU
+    elif spec.no_amp and runtime.has_mixed_precision(cfg):
+        runtime.use_fp32(cfg)
     if spec.auto_scale_lr:
         if "base_batch_size" not in (cfg.get("auto_scale_lr") or {}):
             raise InputError("--auto-scale-lr needs auto_scale_lr.base_batch_size in the config.")

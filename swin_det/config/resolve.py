@@ -15,10 +15,10 @@ from swin_det.config.apply import apply
 from swin_det.config.classes import training_classes
 from swin_det.config.image_size import rounded_size, test_scale
 from swin_det.config.model import has_mmdets_swin
-from swin_det.config.runtime import Machine, options_without_effect
+from swin_det.config.runtime import Machine, has_mixed_precision, options_without_effect
 from swin_det.config.trained import choose_start, misfit_error
 from swin_det.config_dicts import datasets_of, type_name
-from swin_det.constants import COCO_MAX_DETECTIONS
+from swin_det.constants import COCO_MAX_DETECTIONS, EXECUTIONS
 from swin_det.data.geometry import tiles
 from swin_det.data.labels.holdout import fingerprint
 from swin_det.data.labels.splits import RunData
@@ -64,14 +64,47 @@ def resolve(
     spec = _with_length(cfg, draft, spec, data, resumed, notes)
     spec = _with_batches(draft, spec, data, resumed, machine)
     spec = _with_limits(draft, spec, data, notes)
+    spec = _with_precision(draft, spec, checkpoint if resumed else None, machine, notes)
+    spec = _with_execution(spec, machine)
+    notes.warn(*options_without_effect(draft))
+    return replace(spec, fuses_optimizer=machine.device in ("cpu", "cuda")), notes
+
+
+def _with_precision(
+    draft: Config, spec: RunSpec, resumed: Checkpoint | None, machine: Machine, notes: Notes
+) -> RunSpec:
+    """Add mixed precision on a GPU for a config with `auto_amp`, and drop what a CPU cannot do."""
+    wrapper = type_name(draft.optim_wrapper) if "type" in draft.optim_wrapper else "OptimWrapper"
     # mmengine's mixed precision refuses a CPU, where 16 bits are seldom faster.
-    if machine.device == "cpu" and type_name(draft.optim_wrapper) == "AmpOptimWrapper":
-        spec = replace(spec, falls_back_to_fp32=True)
+    if machine.device == "cpu" and wrapper == "AmpOptimWrapper":
         notes.warn(
             "The config's AmpOptimWrapper needs a GPU, so this run is in fp32. --amp gives bf16."
         )
-    notes.warn(*options_without_effect(draft))
-    return replace(spec, fuses_optimizer=machine.device == "cpu"), notes
+        return replace(spec, falls_back_to_fp32=True)
+    is_chosen = (
+        spec.no_amp or wrapper != "OptimWrapper" or spec.overrides.sets("optim_wrapper.type")
+    )
+    if is_chosen or machine.device != "cuda" or not draft.get("auto_amp"):
+        return spec
+    if resumed and not has_mixed_precision(resumed.config):
+        notes.info("The run was in fp32, and goes on so. --amp gives mixed precision.")
+        return spec
+    notes.info("This config trains in mixed precision on a GPU. --no-amp gives fp32.")
+    return replace(spec, amp=True)
+
+
+def _with_execution(spec: RunSpec, machine: Machine) -> RunSpec:
+    """Add the step that suits the device. On a GPU, "auto" is left to the built model."""
+    if spec.execution not in EXECUTIONS:
+        raise InputError(f"--execution takes {', '.join(EXECUTIONS)}, not {spec.execution!r}.")
+    if spec.execution == "graphed" and machine.device != "cuda":
+        raise InputError(
+            f"--execution graphed needs a CUDA GPU, and the device is {machine.device}. "
+            "--execution batched runs the same step without graphs."
+        )
+    if spec.execution == "auto" and machine.device != "cuda":
+        return replace(spec, execution="stock")  # a CPU would only pay for the padding
+    return spec
 
 
 def _with_data(cfg: Config, spec: RunSpec, data: RunData, notes: Notes) -> RunSpec:

@@ -1,7 +1,7 @@
 """The parts of a config that say how a run is carried out: workers, precision, logs and files."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mmengine.config import Config
 
@@ -10,6 +10,7 @@ from swin_det.config_dicts import nested_dicts, type_name
 
 _MOST_WORKERS_FOR_CPU, _MOST_WORKERS_FOR_GPU = 2, 8  # a CPU's steps need the cores themselves
 _OUR_HOOK, _MMENGINES_HOOK = "LastAndBestHook", "CheckpointHook"
+_MIXED_PRECISION = ("AmpOptimWrapper", "MixedPrecisionOptimWrapper")
 _WHEN_TO_SAVE = {"interval", "by_epoch"}
 _BACKENDS = dict(
     tensorboard="TensorboardVisBackend", wandb="WandbVisBackend", mlflow="MLflowVisBackend"
@@ -46,11 +47,15 @@ def add_logger(cfg: Config, name: str) -> None:
 
 
 def fuse_adamw(cfg: Config) -> None:
-    """Have torch's AdamW make one pass over each weight, unless the config says how it runs."""
+    """Have AdamW make one pass over each weight, unless the config says how it runs."""
     optimizer = cfg.optim_wrapper.get("optimizer")
-    is_adamw = isinstance(optimizer, dict) and optimizer.get("type") == "AdamW"
+    is_adamw = isinstance(optimizer, dict) and optimizer.get("type") in ("AdamW", "MuonAdamW")
     if is_adamw and not optimizer.keys() & {"fused", "foreach", "differentiable"}:
         optimizer["fused"] = True
+
+
+def has_mixed_precision(config: Any) -> bool:
+    return type_name(config.get("optim_wrapper") or {}) in _MIXED_PRECISION
 
 
 def use_fp32(cfg: Config) -> None:

@@ -42,7 +42,10 @@ def doctor() -> dict[str, str]:
         devices[f"cuda:{index}"] = f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB"
     for device, description in devices.items():
         maps = torch.zeros(1, *_WINDOW, 3 * _HEAD_WIDTH, device=device)
-        backend = backends.choose("auto", maps, _WINDOW, _HEAD_WIDTH, 0.0).__name__.split(".")[-1]
+        arguments = ("auto", maps, _WINDOW, _HEAD_WIDTH, 0.0)
+        backend = backends.choose(*arguments).__name__.split(".")[-1]
+        if backends.fuses(*arguments):
+            backend = "triton, in fused blocks"
         facts[device] = f"{description}; attention back end: {backend}"
     if not torch.cuda.is_available():
         facts["cuda"] = "no GPU found" if torch.version.cuda else "this torch is built without it"

@@ -3,13 +3,17 @@
 import logging
 import re
 import sys
+import time
 from functools import partial
 from io import TextIOWrapper
+from math import inf
 from typing import Any
 
+import torch
 from mmengine.dist import is_main_process
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
+from torch import Tensor
 from tqdm import tqdm
 
 from swin_det.evaluation.tables import headlines
@@ -29,7 +33,8 @@ _FILE_ONLY = (
     "Resumed iteration number is not divisible",  # ours count within the epoch
 )
 _PROGRESS = ("Epoch(", "Iter(")
-_LOSS_MEMORY = 0.9
+_LOSSES_IN_MEAN = 20
+_SECONDS_BETWEEN_READINGS = 1  # of the loss; each makes the host wait for a GPU
 
 
 def has_terminal() -> bool:
@@ -78,7 +83,8 @@ class ProgressHook(Hook):
 
     def __init__(self) -> None:
         self._bars: list[tqdm] = []  # training's, and that of a validation within it
-        self._loss: float | None = None
+        self._losses: list[Tensor] = []  # the latest few
+        self._read_at = -inf
 
     def close(self) -> None:
         while self._bars:
@@ -94,10 +100,11 @@ class ProgressHook(Hook):
         bar = self._bars[-1]
         if bar.disable:
             return
-        loss = float(outputs["loss"].detach())
-        self._loss = loss if self._loss is None else loss + _LOSS_MEMORY * (self._loss - loss)
+        self._losses = [*self._losses[-_LOSSES_IN_MEAN + 1 :], outputs["loss"].detach()]
+        if time.monotonic() - self._read_at > _SECONDS_BETWEEN_READINGS:
+            bar.set_postfix(loss=f"{torch.stack(self._losses).nanmean():.3f}", refresh=False)
+            self._read_at = time.monotonic()
         bar.set_description(f"epoch {runner.epoch + 1}/{runner.max_epochs}", refresh=False)
-        bar.set_postfix(loss=f"{self._loss:.3f}", refresh=False)
         bar.update()
 
     def after_train(self, runner: Runner) -> None:

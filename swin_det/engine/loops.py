@@ -11,13 +11,20 @@ from mmengine.hooks import Hook
 from mmengine.runner import EpochBasedTrainLoop, IterBasedTrainLoop, Runner
 from torch import nn
 
+from swin_det.batched.packing import PACKED, Packer, PackingCollate
+from swin_det.batched.support import obstacle
 from swin_det.data.media.images import ImageError
-from swin_det.engine.faults import DivergenceGuard, in_any_process
+from swin_det.engine.faults import in_any_process
+from swin_det.engine.guard import DivergenceGuard
 from swin_det.engine.seeding import seed_step, seeded_loader
 from swin_det.engine.signals import StopRequest, shield_workers
+from swin_det.engine.steps import make_step
 from swin_det.errors import Stopped
+from swin_det.models.bypass import is_known_code
+from swin_det.plugin.loading import unwrapped
 
 _SECONDS_BETWEEN_SAVES = 30 * 60
+_STEPS_BETWEEN_VOTES = 10
 
 
 class _Resumable:
@@ -34,10 +41,14 @@ class _Resumable:
         has_own_seeds = runner._randomness_cfg.get("diff_rank_seed", False)
         loader = runner.build_dataloader(dataloader, runner.seed, has_own_seeds)
         loader, self._batches = seeded_loader(loader, runner.seed, runner.rank)
+        model = unwrapped(runner.model)
+        if runner.spec.execution != "stock" and obstacle(model) is None:
+            loader.collate_fn = PackingCollate(loader.collate_fn, Packer.of(model))
+            loader.pin_memory |= next(model.parameters()).is_cuda
         shield_workers(loader)
         super().__init__(runner, loader, **options)  # type: ignore[call-arg]
         self.stop_request = StopRequest()
-        self._saved_at = time.monotonic()
+        self._saved_at, self._voted_at = time.monotonic(), 0
 
     @property
     def is_between_updates(self) -> bool:
@@ -45,29 +56,43 @@ class _Resumable:
         return self.runner.optim_wrapper.should_update()
 
     def run(self) -> nn.Module:
-        self.guard = DivergenceGuard(self.runner)
-        if self.runner.val_loop is not None:
-            shield_workers(self.runner.val_loop.dataloader)
+        runner = self.runner
+        self.step = make_step(
+            runner.model, runner.optim_wrapper, runner.spec.execution, runner.logger
+        )
+        self.guard = DivergenceGuard(self.step, runner.model, runner.optim_wrapper, runner.logger)
+        if runner.val_loop is not None:
+            shield_workers(runner.val_loop.dataloader)
         with self.stop_request.listening(), warnings.catch_warnings():
             # Accumulating, resuming or skipping a step all set it off, and all rightly so.
             warnings.filterwarnings("ignore", r"Detected call of `scheduler.step\(\)` before")
-            return super().run()  # type: ignore[misc]
+            try:
+                return super().run()  # type: ignore[misc]
+            except RuntimeError:  # a fault within a graph shows at some later call
+                self.step.require_working_device()
+                raise
 
     def _step(self, index: int, batch: Any) -> None:
         runner = self.runner
         seed_step(runner.seed, runner.rank, self._iter)
         runner.call_hook("before_train_iter", batch_idx=index, data_batch=batch)
-        with self.guard.watching(batch):
-            outputs = runner.model.train_step(batch, optim_wrapper=runner.optim_wrapper)
-        self.guard.judge(batch, outputs["loss"])
+        if isinstance(batch, dict) and any(map(_may_change_batches, runner.hooks)):
+            batch.pop(PACKED, None)  # the step then packs what the hooks have left
+        outputs = self.guard.run_step(self._iter + 1, batch)
         runner.call_hook("after_train_iter", batch_idx=index, data_batch=batch, outputs=outputs)
         self._iter += 1
-        if self.is_between_updates:
+        if self.is_between_updates and self._may_vote():
+            self._voted_at = self._iter
             is_late = time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES
             signal_number, is_due = in_any_process(self.stop_request.signal_number, is_late)
             if signal_number or is_due:
                 self.save()
             self.stop_if_asked(signal_number)
+
+    def _may_vote(self) -> bool:
+        """Processes agree on when to stop through their devices, which makes the hosts wait."""
+        is_free = not (self.runner.distributed and self.step.defers_reading)
+        return is_free or self._iter - self._voted_at >= _STEPS_BETWEEN_VOTES
 
     def stop_if_asked(self, signal_number: int) -> None:
         if signal_number:
@@ -93,6 +118,10 @@ class _Resumable:
         is_due = position % self.val_interval == 0 or position == end
         if position and is_due and position >= self.val_begin and self.runner.val_loop is not None:
             self.runner.val_loop.run()
+
+
+def _may_change_batches(hook: Hook) -> bool:
+    return not is_known_code(hook.before_train_iter)
 
 
 class ResumableEpochLoop(_Resumable, EpochBasedTrainLoop):
@@ -141,6 +170,10 @@ class LoopHook(Hook):
         if isinstance(runner.train_loop, ResumableEpochLoop | ResumableStepLoop):
             self._loop = runner.train_loop
             self._loop.resume_validation()
+
+    def after_train(self, runner: Runner) -> None:
+        if self._loop:
+            self._loop.guard.review()
 
     def after_val_iter(self, runner: Runner, *args: Any, **kwargs: Any) -> None:
         # Processes may validate unequal numbers of images, so they cannot agree to stop here.

@@ -4,8 +4,6 @@ Importing it lets a config inherit from `swin_det::NAME.py`; mmengine 0.10 knows
 packages.
 """
 
-from typing import Any
-
 from mmengine.config import Config
 
 from swin_det.constants import CONFIGS
@@ -25,8 +23,3 @@ def _find_base(base: str, child: str) -> tuple[str, str | None]:
 
 
 Config._get_cfg_path = staticmethod(_find_base)
-
-
-def swaps_channels(preprocessor: Any) -> bool:
-    """Return whether an `ImgDataPreprocessor` swaps red and blue."""
-    return preprocessor._channel_conversion

@@ -113,9 +113,13 @@ def running_on(name: str | torch.device | None, launcher: str) -> Iterator[ExitS
             stack.callback(setattr, torch.backends.cudnn, flag, getattr(torch.backends.cudnn, flag))
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
-        uses_gpu = kind == "cuda" and launcher == "none"
-        stack.enter_context(
-            torch.random.fork_rng([torch.cuda.current_device()] if uses_gpu else [])
-        )
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        if kind == "cuda" and launcher == "none":
+            stack.callback(_restore_gpu_generator, torch.cuda.get_rng_state())
         np.random.seed()  # mmengine draws a missing seed from it
         yield stack
+
+
+def _restore_gpu_generator(state: torch.Tensor) -> None:
+    with suppress(RuntimeError):  # on a GPU that has failed, it would hide the run's own error
+        torch.cuda.set_rng_state(state)

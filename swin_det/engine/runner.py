@@ -35,6 +35,7 @@ from swin_det.engine.history import HistoryHook
 from swin_det.engine.label_watch import LabelWatchHook
 from swin_det.engine.loggers import guarded
 from swin_det.engine.loops import RESUMABLE_LOOPS, LoopHook
+from swin_det.engine.message_hub import DeferringHub
 from swin_det.engine.process import describe_device
 from swin_det.engine.scoring_loops import PredictorTestLoop, PredictorValLoop, with_predictor
 from swin_det.engine.start import start_from
@@ -44,6 +45,7 @@ from swin_det.evaluation.error_types import Breakdown
 from swin_det.plugin.checkpointer import Best, Checkpointer
 from swin_det.plugin.loading import backbones_of, load_every_weight, unwrapped
 from swin_det.plugin.metric import evaluation_of
+from swin_det.plugin.param_groups import Members, fit_saved_state, merge_groups
 from swin_det.reporting.report import REPORT, write_report
 from swin_det.run_spec import RunSpec
 from swin_det.weights.checkpoint import Checkpoint
@@ -67,6 +69,7 @@ class SwinDetRunner(Runner):
     best: Best | None = None  # once it has trained, on the first process
     _checkpoint: Checkpoint | None = None
     _calls_hooks = True
+    _group_members: Members | None = None  # of the optimizer's merged groups
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -195,7 +198,7 @@ class SwinDetRunner(Runner):
 
     # mmengine keeps one of these three for each name, so a second run would use the first one's.
     def build_message_hub(self, message_hub: dict[str, Any] | None = None) -> MessageHub:
-        return super().build_message_hub(dict(name=uuid4().hex))
+        return DeferringHub.get_instance(uuid4().hex)
 
     def build_logger(self, *args: Any, **kwargs: Any) -> MMLogger:
         logger = super().build_logger(*args, **kwargs, name=uuid4().hex)
@@ -236,9 +239,12 @@ class SwinDetRunner(Runner):
         idle = nn.ModuleList(module for each in backbones for module in each.idle_modules())
         idle.requires_grad_(True)
         try:
-            return super().build_optim_wrapper(optim_wrapper)
+            built = super().build_optim_wrapper(optim_wrapper)
         finally:
             idle.requires_grad_(False)
+        if built is not optim_wrapper and hasattr(built, "optimizer"):  # resuming asks again
+            self._group_members = merge_groups(built.optimizer)
+        return built
 
     def _init_model_weights(self) -> None:
         if self._load_from:  # it brings the backbone, so spare the download
@@ -260,6 +266,8 @@ class SwinDetRunner(Runner):
         else:
             load_every_weight(unwrapped(self.model), checkpoint)
             self.logger.info(f"Loaded {len(checkpoint.weights)} tensors from {filename}")
+        if self.spec.resume and self._group_members:
+            fit_saved_state(contents, self.optim_wrapper.optimizer, self._group_members)
         self._has_loaded = True
         return contents
 

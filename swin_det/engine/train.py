@@ -51,7 +51,8 @@ def train(
     work_dir: str | Path | None = None,
     resume: bool | str | Path = False,
     start_from: str | Path | None = None,
-    amp: bool = False,
+    amp: bool | None = None,
+    execution: str = "auto",
     auto_scale_lr: bool = False,
     log: str | Sequence[str] = (),
     tensorboard: bool = False,
@@ -84,7 +85,10 @@ def train(
         work_dir: The folder for checkpoints and results. Default: under `work_dirs/`.
         resume: `True` to continue from the work folder's `last.pth`, or a file to continue from.
         start_from: A trained detector to start from, as a file or a published name (`--from`).
-        amp: Whether to use mixed precision, which is fp16 on a GPU and bf16 on a CPU.
+        amp: Whether to use mixed precision, which is bf16 where the device has it, and else fp16.
+            Default: on a GPU, for the shipped Faster, Mask and Cascade R-CNN configs.
+        execution: How a step runs. `"stock"` is mmdet's own heads, `"batched"` the step of fixed
+            shapes, `"graphed"` that step in CUDA graphs, and `"auto"` the fastest that is possible.
         auto_scale_lr: Whether to scale the learning rate by the total batch size over the recipe's.
         log: Further loggers, of `"tensorboard"`, `"wandb"` and `"mlflow"`.
         tensorboard: The same as `log="tensorboard"`.
@@ -119,6 +123,8 @@ def train(
         seed=seed,
         started_from=None if start_from is None else str(start_from),
         amp=amp,
+        no_amp=amp is False,
+        execution=None if execution == "auto" else execution,
         auto_scale_lr=auto_scale_lr,
         log=_loggers(log, tensorboard) or None,
         scorer=scorer,

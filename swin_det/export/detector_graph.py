@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from swin_det.compat.mmdet_models import swaps_channels
 from swin_det.data.media.bit_depth import ValueRange
-from swin_det.engine.mmengine_internals import swaps_channels
 from swin_det.export import heads
 from swin_det.export.backbone_graph import BackboneGraph
 from swin_det.export.boxes import Found

@@ -1,6 +1,7 @@
 """One Swin block: window attention, then an MLP, each on a residual branch.
 
-`ops/reference.py` has the attention step by step, and `fast_block.py` this block written for speed.
+`ops/reference.py` has the attention step by step, and `fast_block.py` and `fused.py` this block
+written for speed.
 """
 
 from types import ModuleType

@@ -18,19 +18,22 @@ def may_bypass(maps: Tensor, layers: Iterable[tuple[nn.Module, type[nn.Module]]]
 
     Hooks, adapters, pruning, quantisation, compilers and tracers all rely on the call.
     """
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or _has_global_hooks():
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or has_global_hooks():
         return False
     return maps.device.type in _DEVICES and all(is_stock(layer, kind) for layer, kind in layers)
 
 
-def _has_global_hooks() -> bool:
+def has_global_hooks() -> bool:
     return any([getattr(nn.modules.module, f"_global{hooks}") for hooks in _HOOKS])
 
 
+def is_wrapped(layer: nn.Module) -> bool:
+    """Return whether the layer has a hook, or a `forward` in place of its class's."""
+    return "forward" in layer.__dict__ or any([getattr(layer, hooks) for hooks in _HOOKS])
+
+
 def is_stock(layer: nn.Module, kind: type[nn.Module]) -> bool:
-    if type(layer) is not kind or "forward" in layer.__dict__:
-        return False
-    if _has_global_hooks() or any([getattr(layer, hooks) for hooks in _HOOKS]):
+    if type(layer) is not kind or is_wrapped(layer) or has_global_hooks():
         return False
     if isinstance(layer, nn.LayerNorm):
         return layer.bias is not None
@@ -43,7 +46,7 @@ def is_stock(layer: nn.Module, kind: type[nn.Module]) -> bool:
 
 @contextmanager
 def staying_channels_last(is_safe: bool) -> Iterator[None]:
-    """Let a CPU's feature maps pass from part to part channels-last, in this thread. That is safe
+    """Let feature maps pass from part to part channels-last, in this thread. That is safe
     only while no code of a user's sees them, as `.view()` fails on such a map."""
     token = _STAYS_CHANNELS_LAST.set(is_safe)
     try:
@@ -58,12 +61,16 @@ def stays_channels_last() -> bool:
 
 def is_unwatched(model: nn.Module) -> bool:
     """Return whether all of a model's modules, methods and hooks are those of known libraries."""
-    if _has_global_hooks():
+    if has_global_hooks():
         return False
     for module in model.modules():
         hooks = [hook for kind in _HOOKS for hook in getattr(module, kind).values()]
         replaced = [value for value in vars(module).values() if callable(value)]
-        for code in (type(module), *hooks, *replaced):
-            if (getattr(code, "__module__", None) or "").partition(".")[0] not in _KNOWN_PACKAGES:
-                return False
+        if not all(map(is_known_code, (type(module), *hooks, *replaced))):
+            return False
     return True
+
+
+def is_known_code(code: object) -> bool:
+    """Return whether a class or a function is ours, or from a library that we build on."""
+    return (getattr(code, "__module__", None) or "").partition(".")[0] in _KNOWN_PACKAGES

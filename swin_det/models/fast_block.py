@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from swin_det.models.block import Mlp, SwinBlock
 from swin_det.models.bypass import may_bypass
+from swin_det.models.fused import Stream, fused_block
 from swin_det.models.v2 import CosineWindowAttention, SwinV2Block
-from swin_det.ops import cosine, lean_linear, sdpa
+from swin_det.ops import backends, cosine, lean_linear, sdpa
 from swin_det.ops.chunk_attention import attend
 from swin_det.ops.chunking import map_chunks
 from swin_det.ops.first_order import first_order_only
@@ -19,9 +20,12 @@ from swin_det.ops.windows import Chunk, relative_position_bias, window_chunks
 class FastSwinBlock(SwinBlock):
     def forward(self, maps: Tensor) -> Tensor:
         """Windows are independent through the whole block, so a CPU takes a chunk of them from
-        start to end while it is in cache. In inference a GPU does so too, to bound its memory."""
+        start to end while it is in cache. A GPU takes the fused form. Without that, it takes
+        chunks in inference, to bound its memory."""
         if not self._has_stock_layers(maps):
             return super().forward(maps)
+        if self._has_fused_back_end(maps):
+            return fused_block(self, Stream(maps)).added()
         attn, grid, area = self.attn, maps.shape[:3], maps.shape[1] * maps.shape[2]
         scales = [self.draw_branch_scale(maps) for _ in range(2)]  # each [B], or None
         padding = attn.padding()
@@ -62,6 +66,15 @@ class FastSwinBlock(SwinBlock):
 
     def _mlp_branch(self, tokens: Tensor) -> Tensor:
         return lean_linear.norm_mlp(tokens, self.norm2, self.mlp.fc1, self.mlp.fc2)
+
+    def fuses(self, maps: Tensor) -> bool:
+        """Return whether `fused_block` may compute this block for these maps."""
+        is_asked = backends.asks_for_fusing(self.attn.attention, maps)  # the quickest to tell
+        return is_asked and self._has_stock_layers(maps) and self._has_fused_back_end(maps)
+
+    def _has_fused_back_end(self, maps: Tensor) -> bool:
+        attn = self.attn
+        return backends.fuses(attn.attention, maps, attn.window, attn.head_width, attn.dropout)
 
     def _has_stock_layers(self, maps: Tensor) -> bool:
         attn, mlp = self.attn, self.mlp

@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from swin_det.models.bypass import may_bypass
+from swin_det.models.fused import fuses_norm, normed
 from swin_det.models.spec import SwinSpec
-from swin_det.ops.lean_linear import norm_linear
+from swin_det.ops.lean_linear import norm_linear, product_dtype
 from swin_det.ops.windows import pad_amount
 
 
@@ -28,7 +29,7 @@ class PatchProjection(nn.Conv2d):
 class PatchEmbedding(nn.Module):
     def __init__(self, spec: SwinSpec) -> None:
         super().__init__()
-        self.patch = spec.strides[0]
+        self.patch, self.attention = spec.strides[0], spec.attention
         self.proj = PatchProjection(spec.in_channels, spec.embed_dims, self.patch, self.patch)
         self.norm = spec.make_norm(spec.embed_dims) if spec.patch_norm else nn.Identity()
 
@@ -36,17 +37,17 @@ class PatchEmbedding(nn.Module):
         """[B, channels, H, W] to [B, ⌈H/patch⌉, ⌈W/patch⌉, C]."""
         height, width = images.shape[2:]
         padded = _pad(images, (0, pad_amount(width, self.patch), 0, pad_amount(height, self.patch)))
-        return self.norm(self.proj(padded).permute(0, 2, 3, 1))
+        return normed(self.attention, self.norm, self.proj(padded).permute(0, 2, 3, 1))
 
 
 class PatchMerging(nn.Module):
     def __init__(self, spec: SwinSpec, width: int, stride: int) -> None:
         super().__init__()
         self.stride = stride
-        self.is_reference = spec.attention == "reference"
+        self.attention = spec.attention
         self.norms_after = spec.version == 2
-        normed = 2 * width if self.norms_after else 4 * width
-        self.norm = spec.make_norm(normed) if spec.patch_norm else nn.Identity()
+        normed_width = 2 * width if self.norms_after else 4 * width
+        self.norm = spec.make_norm(normed_width) if spec.patch_norm else nn.Identity()
         self.reduction = nn.Linear(4 * width, 2 * width, bias=False)
 
     def forward(self, maps: Tensor) -> Tensor:
@@ -60,10 +61,13 @@ class PatchMerging(nn.Module):
             cells = maps.unfold(1, 2, self.stride).unfold(2, 2, self.stride).transpose(3, 5)
         cells = cells.flatten(3)  # in the official order: column, then row, then channel
         if self.norms_after:
-            return self.norm(self.reduction(cells))
+            return normed(self.attention, self.norm, self.reduction(cells))
         layers = [(self.norm, nn.LayerNorm), (self.reduction, nn.Linear)]
-        if self.is_reference or not may_bypass(cells, layers):
+        if self.attention == "reference" or not may_bypass(cells, layers):
             return self.reduction(self.norm(cells))
+        if fuses_norm(self.attention, self.norm, cells):
+            dtype = product_dtype(self.reduction.weight)
+            return self.reduction(normed(self.attention, self.norm, cells, dtype))
         merged = norm_linear(cells.flatten(0, 2), cast(nn.LayerNorm, self.norm), self.reduction)
         return merged.unflatten(0, cells.shape[:3])
 

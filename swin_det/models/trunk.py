@@ -1,6 +1,7 @@
 """The Swin trunk: images in, one feature map for each chosen stage out."""
 
 from collections.abc import Iterator, Sequence
+from typing import TypeGuard, cast
 
 import torch
 import torch.nn.functional as F
@@ -11,11 +12,13 @@ from swin_det.errors import InputError
 from swin_det.models.block import SwinBlock, WindowAttention
 from swin_det.models.bypass import may_bypass, stays_channels_last
 from swin_det.models.fast_block import FastSwinBlock, FastSwinV2Block
+from swin_det.models.fused import Stream, fused_block, fuses_norm
 from swin_det.models.patches import PatchEmbedding, PatchMerging
 from swin_det.models.sine import SinePositionEmbedding
 from swin_det.models.spec import SwinSpec
 from swin_det.models.v2 import SwinV2Block
 from swin_det.ops import layout
+from swin_det.ops.lean_linear import product_dtype
 
 _INIT_STD = 0.02
 _BLOCKS: dict[int, tuple[type[SwinBlock], ...]] = {  # by version: plain, then fast
@@ -41,10 +44,25 @@ class SwinStage(nn.Module):
 
     def forward(self, maps: Tensor) -> Tensor:
         """[B, H, W, C] to the same. The trunk reads this output, then applies the merge."""
-        recompute = self.with_cp and torch.is_grad_enabled()
+        return self.stream(maps).added()
+
+    def stream(self, maps: Tensor) -> Stream:
+        """Apply the blocks. Where they are fused, the last addition is left to the caller."""
+        stream, recomputes = Stream(maps), self.with_cp and torch.is_grad_enabled()
         for block in self.blocks:
-            maps = checkpoint(block, maps, use_reentrant=False) if recompute else block(maps)
-        return maps
+            if is_fused(block, stream.maps):
+                stream = fused_block(block, stream, recomputes)
+            elif recomputes:
+                stream = Stream(checkpoint(block, stream.added(), use_reentrant=False))
+            else:
+                stream = Stream(block(stream.added()))
+        return stream
+
+
+def is_fused(block: nn.Module, maps: Tensor) -> TypeGuard[FastSwinBlock]:
+    """Return whether a stage computes this block in the fused form, without calling it."""
+    kind = FastSwinV2Block if isinstance(block, SwinV2Block) else FastSwinBlock
+    return may_bypass(maps, [(block, kind)]) and cast(FastSwinBlock, block).fuses(maps)
 
 
 class SwinTrunk(nn.Module):
@@ -80,14 +98,36 @@ class SwinTrunk(nn.Module):
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         """[B, channels, H, W] to a [B, C, h, w] map for each of `out_indices`, finest first."""
-        outputs = []
-        for index, maps in enumerate(self._stage_outputs(images, max(self.spec.out_indices))):
+        last, outputs = max(self.spec.out_indices), []
+        maps = self._embedded(images)
+        for index in range(last + 1):
+            stage = self.stages[index]
+            if may_bypass(maps, [(stage, SwinStage)]):
+                stream = cast(SwinStage, stage).stream(maps)
+            else:
+                stream = Stream(stage(maps))
             if index in self.spec.out_indices:
-                outputs.append(self._output(index, maps))
+                maps, output = self._output(getattr(self, f"norm{index}"), stream)
+                outputs.append(output)
+            else:
+                maps = stream.added()
+            del stream  # its tensors would stay alive through the next stage
+            if index < last:
+                maps = stage.get_submodule("downsample")(maps)
         return tuple(outputs)
 
-    def _output(self, stage: int, maps: Tensor) -> Tensor:
-        output = getattr(self, f"norm{stage}")(maps).permute(0, 3, 1, 2)
+    def _output(self, norm: nn.LayerNorm, stream: Stream) -> tuple[Tensor, Tensor]:
+        """Return a stage's maps [B, h, w, C], and the output [B, C, h, w] that they give."""
+        if fuses_norm(self.spec.attention, norm, stream.maps):
+            # A neck that is known to be stock would round the output and reorder it anyway.
+            dtype = product_dtype(norm.weight) if stays_channels_last() else norm.weight.dtype
+            maps, output = stream.added_and_normed(norm, dtype)
+            output = output.permute(0, 3, 1, 2)
+            return maps, output if stays_channels_last() else output.contiguous()
+        maps = stream.added()
+        return maps, self._laid_out(norm(maps).permute(0, 3, 1, 2))
+
+    def _laid_out(self, output: Tensor) -> Tensor:
         if output.is_cpu and self.keeps_channels_last and stays_channels_last():
             return output
         is_fast = output.is_cpu and self.spec.attention != "reference" and may_bypass(output, [])
@@ -95,15 +135,17 @@ class SwinTrunk(nn.Module):
             return layout.ChannelsFirst.apply(output)
         return output.contiguous()
 
-    def _stage_outputs(self, images: Tensor, last: int) -> Iterator[Tensor]:
-        """[B, h, w, C] from each stage up to `last`, before its merge."""
+    def _embedded(self, images: Tensor) -> Tensor:
+        """Return the first stage's input [B, h, w, C]."""
         self._check_input(images)
-        maps = self.drop_after_pos(self._add_positions(self.patch_embed(images)))
-        for index in range(last + 1):
-            maps = self.stages[index](maps)
-            yield maps
-            if index < last:
-                maps = self.stages[index].get_submodule("downsample")(maps)
+        return self.drop_after_pos(self._add_positions(self.patch_embed(images)))
+
+    def _last_stage_output(self, images: Tensor) -> Tensor:
+        """Return [B, h, w, C], before any output norm."""
+        maps = self._embedded(images)
+        for stage in list(self.stages)[:-1]:
+            maps = stage.get_submodule("downsample")(stage(maps))
+        return self.stages[-1](maps)
 
     def _add_positions(self, maps: Tensor) -> Tensor:
         if self.spec.position_embedding == "none":

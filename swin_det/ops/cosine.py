@@ -35,13 +35,7 @@ def rescale_(qkv: Tensor, scales: Tensor) -> Tensor:
 class _Rescale(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, qkv: Tensor, scales: Tensor) -> Tensor:
-        vectors, wide = (
-            _queries_and_keys(qkv, scales),
-            torch.promote_types(qkv.dtype, torch.float32),
-        )
-        lengths = torch.linalg.vector_norm(vectors, dim=-1, keepdim=True, dtype=wide)
-        factors = (_lengths_after(scales) / lengths.clamp(min=_MIN_LENGTH)).mul_(lengths > 0)
-        vectors.mul_(factors)
+        factors = set_lengths_(qkv, scales)
         ctx.mark_dirty(qkv)
         ctx.save_for_backward(qkv, factors, scales)
         return qkv
@@ -49,13 +43,26 @@ class _Rescale(torch.autograd.Function):
     @staticmethod
     @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        qkv, factors, scales = ctx.saved_tensors
         grad = grad.clone(memory_format=torch.contiguous_format)
-        vectors, grad_vectors = (_queries_and_keys(each, scales) for each in (qkv, grad))
-        along = (vectors.to(factors.dtype) * grad_vectors).sum(-1, keepdim=True)  # [T, 2·heads, 1]
-        # What would only lengthen a vector has no effect.
-        grad_vectors.addcmul_(vectors, along / _lengths_after(scales) ** 2, value=-1).mul_(factors)
-        return grad, along[:, : len(scales), 0].sum(0) / scales
+        return grad, set_lengths_backward_(grad, *ctx.saved_tensors)
+
+
+def set_lengths_(qkv: Tensor, scales: Tensor) -> Tensor:
+    """Rescale qkv [T, 3C] in place, outside autograd. Return the factors [T, 2·heads, 1]."""
+    vectors, wide = _queries_and_keys(qkv, scales), torch.promote_types(qkv.dtype, torch.float32)
+    lengths = torch.linalg.vector_norm(vectors, dim=-1, keepdim=True, dtype=wide)
+    factors = (_lengths_after(scales) / lengths.clamp(min=_MIN_LENGTH)).mul_(lengths > 0)
+    vectors.mul_(factors)
+    return factors
+
+
+def set_lengths_backward_(grad: Tensor, qkv: Tensor, factors: Tensor, scales: Tensor) -> Tensor:
+    """Turn the rescaled qkv's gradient into the original's, in place. Return that of the scales."""
+    vectors, grad_vectors = (_queries_and_keys(each, scales) for each in (qkv, grad))
+    along = (vectors.to(factors.dtype) * grad_vectors).sum(-1, keepdim=True)  # [T, 2·heads, 1]
+    # What would only lengthen a vector has no effect.
+    grad_vectors.addcmul_(vectors, along / _lengths_after(scales) ** 2, value=-1).mul_(factors)
+    return along[:, : len(scales), 0].sum(0) / scales
 
 
 def _queries_and_keys(qkv: Tensor, scales: Tensor) -> Tensor:

@@ -94,11 +94,16 @@ def _for_norm(rows: Tensor, gain: Tensor) -> Tensor:
     return rows if rows.is_cpu and gain.dtype == torch.float32 else rows.to(gain.dtype)
 
 
-def _autocast(weight: Tensor) -> Tensor:
+def product_dtype(weight: Tensor) -> torch.dtype:
+    """Return the dtype in which a linear layer with this weight computes."""
     kind = "cuda" if weight.is_meta else weight.device.type  # meta stands in for a GPU in counts
     if torch.is_autocast_enabled(kind) and weight.dtype != torch.float64:
-        return weight.to(torch.get_autocast_dtype(kind))
-    return weight
+        return torch.get_autocast_dtype(kind)
+    return weight.dtype
+
+
+def _autocast(weight: Tensor) -> Tensor:
+    return weight.to(product_dtype(weight))
 
 
 def _product(rows: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool = False) -> Tensor:

@@ -30,6 +30,11 @@ def roi_align(maps: Tensor, rois: Tensor, sampling: Sampling) -> Tensor:
     return bins.view(len(rois), *sampling.size, maps.shape[1])
 
 
+def roi_align_gradient(grad: Tensor, rois: Tensor, sides: torch.Size, sampling: Sampling) -> Tensor:
+    """Return the gradient [H·W, C] of one image's map, from that of its regions [K, h, w, C]."""
+    return _spread(grad.flatten(0, 2), sides.numel(), *_taps(rois, sides, sampling))
+
+
 class _WeightedSums(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -42,11 +47,17 @@ class _WeightedSums(torch.autograd.Function):
     @staticmethod
     @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        sources, weights, counts = ctx.saved_tensors
-        order = sources.argsort(stable=True)
-        bins = torch.repeat_interleave(counts)[order]
-        uses = torch.bincount(sources, minlength=ctx.pixel_count)
-        return _sum_runs(grad.contiguous(), bins, weights[order], uses), None, None, None
+        return _spread(grad, ctx.pixel_count, *ctx.saved_tensors), None, None, None
+
+
+def _spread(
+    grad: Tensor, pixel_count: int, sources: Tensor, weights: Tensor, counts: Tensor
+) -> Tensor:
+    """Return the pixels' gradient from that of the bins."""
+    order = sources.argsort(stable=True)
+    bins = torch.repeat_interleave(counts)[order]
+    uses = torch.bincount(sources, minlength=pixel_count)
+    return _sum_runs(grad.contiguous(), bins, weights[order], uses)
 
 
 def _sum_runs(rows: Tensor, indices: Tensor, weights: Tensor, counts: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
-"""Window attention in one Triton kernel each way. It has not run on a GPU."""
+"""Window attention in one Triton kernel each way. Its twin in plain torch is `reference.py`."""
 
 import os
-from importlib.util import find_spec
+from functools import cache
 from math import ceil
 from typing import Any
 
@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from swin_det.ops import kernels
 from swin_det.ops.first_order import first_order_only
 from swin_det.ops.windows import Ints, Pair, table_rows
 
-_HAS_TRITON = find_spec("triton") is not None
 _IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 _MAX_WINDOW_AREA, _MAX_HEAD_WIDTH = 144, 64
 _MIN_DOT, _MAX_TILE = 16, 64
@@ -21,8 +21,6 @@ _BACKWARD_PROGRAMS = 1024
 
 
 def unsupported_reason(maps: Tensor, window: Pair, head_width: int, dropout: float) -> str | None:
-    if not _HAS_TRITON:
-        return "Triton is not installed"
     if dropout:
         return "it has no attention dropout"
     if window[0] * window[1] > _MAX_WINDOW_AREA:
@@ -31,11 +29,11 @@ def unsupported_reason(maps: Tensor, window: Pair, head_width: int, dropout: flo
         return f"heads of width {head_width} are wider than {_MAX_HEAD_WIDTH}"
     if maps.dtype not in (torch.float32, torch.float16, torch.bfloat16):
         return f"it does not take {maps.dtype}"
-    if not (maps.is_cuda or _IS_INTERPRETED):
-        return f"it needs a CUDA device, and the input is on {maps.device.type}"
     if torch.jit.is_tracing() or torch.onnx.is_in_onnx_export():
         return "it cannot be traced or exported"
-    return None
+    if _IS_INTERPRETED or (maps.is_cuda and torch.compiler.is_compiling()):
+        return None
+    return kernels.unavailable_reason(maps.device)
 
 
 def window_attention(
@@ -56,7 +54,7 @@ def constants(window: Any, heads: int, head_width: int) -> dict[str, int]:
     """What the kernels are compiled for."""
 
     def padded(length: int) -> int:
-        return max(1 << (length - 1).bit_length(), _MIN_DOT)
+        return max(kernels.power_of_two(length), _MIN_DOT)
 
     rows, columns = window
     tile = min(padded(rows * columns), _MAX_TILE)
@@ -65,7 +63,7 @@ def constants(window: Any, heads: int, head_width: int) -> dict[str, int]:
 
 
 def launch_options(dtype: torch.dtype) -> dict[str, int]:
-    """The ones that spill fewest registers on sm_90. They have not been timed."""
+    """The ones that spill fewest registers on sm_90."""
     return dict(num_warps=8 if dtype == torch.float32 else 4, num_stages=1)
 
 
@@ -80,11 +78,11 @@ def _prepare(
     return inputs, windows, fixed | launch_options(qkv.dtype)
 
 
-@torch.library.custom_op("swin_det::triton_window_attention", mutates_args=())
-def _attention(
+def attend(
     qkv: Tensor, qkv_bias: Tensor, table: Tensor, window: Ints, shift: Ints, scale: float
 ) -> tuple[Tensor, Tensor]:
-    from swin_det.ops.triton_kernels import forward
+    """Return the attended values [B, H, W, C], and the log of each softmax's denominator."""
+    from swin_det.ops.kernels.attention import forward
 
     inputs, windows, fixed = _prepare(qkv, qkv_bias, table, window)
     outputs = _empty_outputs(qkv, qkv_bias, table)
@@ -94,8 +92,7 @@ def _attention(
     return outputs
 
 
-@torch.library.custom_op("swin_det::triton_window_attention_backward", mutates_args=())
-def _gradients(
+def gradients(
     grad: Tensor,
     qkv: Tensor,
     qkv_bias: Tensor,
@@ -106,7 +103,8 @@ def _gradients(
     shift: Ints,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    from swin_det.ops.triton_kernels import backward
+    """Return the gradients of `attend`'s qkv, of its padding [3C] in fp32, and of its table."""
+    from swin_det.ops.kernels.attention import backward
 
     inputs, windows, fixed = _prepare(qkv, qkv_bias, table, window)
     heads, tiles, tile = fixed["HEADS"], fixed["TILES"], fixed["TILE"]
@@ -120,16 +118,29 @@ def _gradients(
         backward[heads, tiles**2, shares](*tensors, *sizes, scale, **fixed)
 
     grad_keys_and_values = grad_padding.sum(0)[..., : fixed["HEAD_WIDTH"]].flatten()  # [2C]
-    area = window[0] * window[1]
-    grad_pairs = grad_bias.sum(0).permute(0, 3, 1, 4, 2).reshape(tiles * tile, tiles * tile, heads)
-    rows = table_rows((window[0], window[1]), table.device)
-    grad_table = log_sums.new_zeros(table.shape)
-    grad_table.index_put_((rows,), grad_pairs[:area, :area].flatten(0, 1), accumulate=True)
+    grad_pairs = grad_bias.sum(0).permute(0, 3, 1, 4, 2).reshape(-1, heads)  # by query, then key
+    pairs, is_pair = _pairs_by_row((window[0], window[1]), tiles * tile, table.device)
     return (
         grad_qkv[0] if tiles == 1 else grad_qkv.sum(0, dtype=qkv.dtype),
-        F.pad(grad_keys_and_values, (qkv.shape[3] // 3, 0)).to(qkv_bias.dtype),
-        grad_table.to(table.dtype),
+        F.pad(grad_keys_and_values, (qkv.shape[3] // 3, 0)),
+        (grad_pairs[pairs] * is_pair).sum(1).to(table.dtype),
     )
+
+
+@cache
+def _pairs_by_row(window: Pair, side: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return the pairs of a query and a key that read each row of the bias table.
+
+    They are places in a square of this side [rows, N], with flags [rows, N, 1] for those that a
+    window has. Gathering by them needs no atomics.
+    """
+    area = window[0] * window[1]
+    rows = table_rows(window, torch.device("cpu")).view(area, area)
+    queries, keys = torch.arange(area)[:, None], torch.arange(area)
+    pairs = torch.full(((2 * window[0] - 1) * (2 * window[1] - 1), area), -1)
+    pairs[rows, queries] = queries * side + keys
+    pairs = pairs.to(device, non_blocking=True)
+    return pairs.clamp(min=0), (pairs >= 0)[..., None]
 
 
 def _empty_outputs(qkv: Tensor, bias: Tensor, table: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -138,8 +149,11 @@ def _empty_outputs(qkv: Tensor, bias: Tensor, table: Tensor, *_: Any) -> tuple[T
     return qkv.new_empty(*grid, channels // 3), log_sums
 
 
-def _empty_gradients(grad: Tensor, *inputs: Any) -> tuple[Tensor, ...]:
-    return tuple(tensor.new_empty(tensor.shape) for tensor in inputs[:3])
+def _empty_gradients(
+    grad: Tensor, qkv: Tensor, bias: Tensor, table: Tensor, *_: Any
+) -> tuple[Tensor, ...]:
+    grad_padding = bias.new_empty(bias.shape, dtype=torch.float32)
+    return qkv.new_empty(qkv.shape), grad_padding, table.new_empty(table.shape)
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -152,6 +166,11 @@ def _backward(ctx: Any, grad: Tensor, unused: Tensor) -> tuple[Tensor | None, ..
     return *_gradients(grad, *ctx.saved_tensors, *ctx.settings), None, None, None
 
 
+# To torch.compile and to autograd, each pass is one operator.
+_attention = torch.library.custom_op("swin_det::triton_window_attention", attend, mutates_args=())
+_gradients = torch.library.custom_op(
+    "swin_det::triton_window_attention_backward", gradients, mutates_args=()
+)
 _attention.register_fake(_empty_outputs)
 _gradients.register_fake(_empty_gradients)
 _attention.register_autograd(_backward, setup_context=_remember)

@@ -1,4 +1,4 @@
-"""Mixed precision on a GPU (fp16) or a CPU (bf16), with losses and box arithmetic in fp32."""
+"""Mixed precision in bf16, or in fp16 on a GPU that lacks it. Losses and boxes stay in fp32."""
 
 import re
 from collections.abc import Iterator
@@ -39,29 +39,43 @@ def _is_16_bit(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.dtype in (torch.float16, torch.bfloat16)
 
 
-class _CudaWrapper(AmpOptimWrapper):
+class _ScaledWrapper(AmpOptimWrapper):
+    """For fp16, whose gradients need a loss scale."""
+
     @contextmanager
     def optim_context(self, model: nn.Module) -> Iterator[None]:
         with super().optim_context(model), fp32_predictions(model):
             yield
 
 
-class _CpuWrapper(OptimWrapper):
-    """mmengine's wrapper refuses a CPU. bf16 has the range of fp32, so no loss scale is needed."""
+class _Bf16Wrapper(OptimWrapper):
+    """bf16 has the range of fp32, so no loss scale is needed. mmengine's wrapper refuses a CPU."""
 
     @contextmanager
     def optim_context(self, model: nn.Module) -> Iterator[None]:
-        autocast = torch.autocast("cpu", torch.bfloat16)
+        autocast = torch.autocast(next(model.parameters()).device.type, torch.bfloat16)
         with super().optim_context(model), autocast, fp32_predictions(model):
             yield
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict({k: v for k, v in state_dict.items() if k != "loss_scaler"})
+
+OUR_WRAPPERS = (_ScaledWrapper, _Bf16Wrapper)
+
+
+def autocast_dtype(wrapper: OptimWrapper) -> torch.dtype | None:
+    """Return the dtype that a wrapper has the layers compute in, or None for fp32."""
+    if isinstance(wrapper, AmpOptimWrapper):
+        dtype = wrapper.cast_dtype or torch.float16
+        return dtype if dtype.itemsize == 2 else None
+    return torch.bfloat16 if isinstance(wrapper, _Bf16Wrapper) else None
 
 
 @OPTIM_WRAPPERS.register_module(name="MixedPrecisionOptimWrapper")
 def build_wrapper(**options: Any) -> OptimWrapper:
-    """Takes `AmpOptimWrapper`'s options; `dtype` and `loss_scale` apply to a GPU only."""
-    if get_device() == "cuda":
-        return _CudaWrapper(**options)
-    return _CpuWrapper(**{k: v for k, v in options.items() if k not in ("dtype", "loss_scale")})
+    """Takes `AmpOptimWrapper`'s options. On a GPU, `dtype` or `loss_scale` asks for that class's
+    behaviour; on a CPU they have no effect."""
+    others = {key: value for key, value in options.items() if key not in ("dtype", "loss_scale")}
+    if get_device() != "cuda":
+        return _Bf16Wrapper(**others)
+    if len(others) == len(options) and torch.cuda.is_bf16_supported(including_emulation=False):
+        return _Bf16Wrapper(**options)
+    return _ScaledWrapper(**options)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from mmengine.dist import broadcast, is_main_process, master_only
 from mmengine.hooks import CheckpointHook, Hook
 from mmengine.runner import Runner
+from torch.optim import Optimizer
 
 from swin_det.constants import BEST, DETECTIONS, EPOCHS, LAST, METRICS, MISTAKES, SCORES
 from swin_det.errors import InputError
@@ -18,6 +19,7 @@ from swin_det.evaluation.matches import find_mistakes
 from swin_det.files import replacing
 from swin_det.plugin.loading import load_every_weight, unwrapped
 from swin_det.plugin.metric import evaluation_of
+from swin_det.plugin.param_groups import equal_groups, merge_groups
 from swin_det.plugin.resuming import cannot_resume, require_same_run
 from swin_det.run_spec import RunSpec
 from swin_det.weights.checkpoint import (
@@ -98,6 +100,14 @@ class Checkpointer(Hook):
         if resumed is not None:
             require_same_run(runner, spec, resumed)
             self._resumed_from = Path(resumed.source).resolve()
+
+    def after_load_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
+        """Let mmengine's own runner resume one of our runs, whose optimizer's groups are merged."""
+        optimizer = getattr(runner.optim_wrapper, "optimizer", None)
+        if self._spec is None and runner.cfg.get("resume") and isinstance(optimizer, Optimizer):
+            saved = checkpoint.get("optimizer", {}).get("param_groups", ())
+            if len(saved) == len(equal_groups(optimizer)):
+                merge_groups(optimizer)
 
     def before_train(self, runner: Runner) -> None:
         self._extra.before_train(runner)

@@ -54,5 +54,5 @@ class SwinClassifier(SwinBackbone):
         Returns:
             The logits `[B, num_classes]`.
         """
-        *_, maps = self._stage_outputs(images, len(self.stages) - 1)
+        maps = self._last_stage_output(images)
         return self.head(self.norm(maps).mean((1, 2)))

@@ -16,13 +16,14 @@ from swin_det.plugin.mask_head import FewClassMaskHead
 from mmcv.cnn.bricks.transformer import FFN
 from mmcv.ops import RoIAlign
 from mmdet import models
+from mmdet.models.task_modules import MaxIoUAssigner
 from mmdet.registry import MODELS
 
 PREFIX = "Accelerated"
 ACCELERATED = ("MaskRCNN", "FasterRCNN", "CascadeRCNN", "HybridTaskCascade", "DINO", "Mask2Former")
 
 _MASK_HEADS = (models.FCNMaskHead, models.HTCMaskHead, FewClassMaskHead)
-_BOX_HEADS = (
+BOX_HEADS = (
     models.ConvFCBBoxHead,
     models.Shared2FCBBoxHead,
     models.Shared4Conv1FCBBoxHead,
@@ -37,11 +38,18 @@ _ROI_HEADS = (
 _FAST_FORMS = {
     kind: getattr(module, PREFIX + kind.__name__)
     for module, kinds in (
-        (fast_heads, (models.RPNHead, models.SingleRoIExtractor, *_BOX_HEADS, *_MASK_HEADS)),
+        (fast_heads, (models.RPNHead, models.SingleRoIExtractor, *BOX_HEADS, *_MASK_HEADS)),
         (fast_transformers, (FFN, models.Mask2FormerHead, models.MaskFormerFusionHead)),
     )
     for kind in kinds
 }
+_PLAIN_FORMS = {fast: plain for plain, fast in _FAST_FORMS.items()}
+_PLAIN_FORMS[fast_heads.AcceleratedMaxIoUAssigner] = MaxIoUAssigner
+
+
+def plain_class(part: object) -> type:
+    """Return a part's class, or the one that it is a faster form of."""
+    return _PLAIN_FORMS.get(type(part), type(part))
 
 
 def plain_name(kind: object) -> str:
@@ -73,7 +81,7 @@ def _has_stock_parts(detector: Any) -> bool:
         for m in (c if isinstance(c, nn.ModuleList) else [c])
     ]
     are_stock = all(
-        type(part) in (*_BOX_HEADS, *_MASK_HEADS, models.SingleRoIExtractor) for part in parts
+        type(part) in (*BOX_HEADS, *_MASK_HEADS, models.SingleRoIExtractor) for part in parts
     )
     compiled = [m for m in detector.modules() if type(m).__module__.startswith("mmcv.ops")]
     return are_stock and all(type(m) is RoIAlign and m.pool_mode == "avg" for m in compiled)
@@ -84,6 +92,8 @@ class _AcceleratedRCNN:
         super().__init__(*args, **options)
         if _has_fast_backbone(self) and _has_stock_parts(self):
             _accelerate(self)
+            if type(getattr(self.rpn_head, "assigner", None)) is MaxIoUAssigner:
+                self.rpn_head.assigner.__class__ = fast_heads.AcceleratedMaxIoUAssigner
             self.backbone.keeps_channels_last = self.neck.out_channels >= MIN_CHANNELS
 
     def loss(self, batch_inputs: Tensor, *others: Any, **options: Any) -> Any:

@@ -18,6 +18,7 @@ from torch.nn.modules.utils import _pair
 
 from swin_det.models.bypass import may_bypass, stays_channels_last
 from swin_det.ops import lean_conv
+from swin_det.ops.assigning import assign, unsupported_setting
 from swin_det.ops.roi_align import Sampling, roi_align
 from swin_det.ops.sparse_rpn import SparseBackward
 from swin_det.plugin.box_head import EdgeBBoxHead
@@ -40,10 +41,12 @@ from mmdet.models import (
     Shared4Conv1FCBBoxHead,
     SingleRoIExtractor,
 )
+from mmdet.models.task_modules import AssignResult, MaxIoUAssigner
 from mmdet.structures.mask import BitmapMasks
 
 _MIN_POOLED_VALUES = 2**18  # below this, finding the weights costs more than it saves
 _MIN_RPN_VALUES = 2**17
+_MIN_PAIRS = 2**22  # of an anchor and an object
 _MAX_BOXES_IN_ONE_NMS = 2000
 _PLAIN_NORMS = ("BatchNorm2d", "_BatchNormXd")  # mmengine turns SyncBN into the second
 
@@ -72,6 +75,26 @@ class AcceleratedRPNHead(RPNHead):
         if is_plain_fp32(results.scores):  # level by level, which spares comparing across them
             cfg = ConfigDict({**cfg, "nms": {"split_thr": _MAX_BOXES_IN_ONE_NMS, **cfg.nms}})
         return super()._bbox_post_process(results=results, cfg=cfg, **options)
+
+
+class AcceleratedMaxIoUAssigner(MaxIoUAssigner):
+    """mmdet's holds every anchor's IoU with every object several times over. On any device, this
+    one takes a crowded image in bounded memory."""
+
+    def assign(
+        self, pred_instances: Any, gt_instances: Any, *others: Any, **options: Any
+    ) -> AssignResult:
+        anchors, objects = pred_instances.priors, gt_instances.bboxes
+        are_plain = all(type(b) is Tensor and b.dtype == torch.float32 for b in (anchors, objects))
+        if len(anchors) * len(objects) < _MIN_PAIRS or not are_plain or unsupported_setting(self):
+            return super().assign(pred_instances, gt_instances, *others, **options)
+        is_box = anchors.new_ones(1, len(anchors), dtype=torch.bool)
+        counts = anchors.new_full((1,), len(objects), dtype=torch.int64)
+        found = assign(anchors[None], is_box, objects[None], counts, self)
+        iou, chosen, is_positive, is_negative = (each[0] for each in found)
+        numbers = torch.where(is_positive, chosen + 1, is_negative.long() - 1)
+        labels = gt_instances.labels[chosen].where(is_positive, -1)
+        return AssignResult(len(objects), numbers, iou, labels)
 
 
 class AcceleratedSingleRoIExtractor(SingleRoIExtractor):

@@ -16,19 +16,20 @@ _ITERATIONS = 5
 _ADAMW_OPTIONS = ("lr", "weight_decay", "eps", "amsgrad", "maximize", "foreach", "fused")
 
 
-def orthogonalized(matrix: Tensor) -> Tensor:
-    """Return the matrix with its singular vectors kept, and its singular values moved near 1."""
-    if matrix.shape[0] > matrix.shape[1]:
-        return orthogonalized(matrix.T).T
-    matrix = matrix / (matrix.norm() + 1e-7)
-    # The iteration runs on the small Gram matrix, so the wide one is multiplied only twice.
-    gram = matrix @ matrix.T
-    product = identity = torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
+def orthogonalized(matrices: Tensor) -> Tensor:
+    """Return matrices [N, rows, columns] with their singular values moved near 1."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalized(matrices.mT).mT
+    matrices = matrices / (torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True) + 1e-7)
+    # The iteration runs on the small Gram matrices, so the wide ones are multiplied only twice.
+    gram = matrices @ matrices.mT
+    product = torch.eye(gram.shape[1], dtype=gram.dtype, device=gram.device).expand_as(gram)
     constant, linear, square = _POLYNOMIAL
     for _ in range(_ITERATIONS):
-        factor = constant * identity + linear * gram + square * (gram @ gram)
+        factor = torch.baddbmm(gram, gram, gram, beta=linear, alpha=square)
+        factor.diagonal(dim1=1, dim2=2).add_(constant)
         product, gram = factor @ product, factor @ gram @ factor
-    return product @ matrix
+    return product @ matrices
 
 
 def _is_kernel(weight: Tensor) -> bool:
@@ -46,33 +47,46 @@ class MuonAdamW(torch.optim.AdamW):
     takes only matrices, and computes in bf16, which most CPUs lack. The arguments are AdamW's.
     """
 
-    def __init__(self, params: Any, *args: Any, **options: Any) -> None:
-        super().__init__(params, *args, **options)
-        self._step_supports_amp_scaling = False  # so that a loss scaler unscales the gradients
-
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None if closure is None else closure()
         # AdamW's own `step` is not called, as it would run the step's hooks a second time.
         with torch.no_grad():
             for group in self.param_groups:
                 weights = [weight for weight in group["params"] if weight.grad is not None]
+                by_shape: dict[torch.Size, list[Tensor]] = {}
                 for kernel in filter(_is_kernel, weights):
-                    self._step_by_muon(kernel, group)
+                    by_shape.setdefault(kernel.shape, []).append(kernel)
+                for kernels in by_shape.values():
+                    self._step_by_muon(kernels, group)
                 if others := [weight for weight in weights if not _is_kernel(weight)]:
                     self._step_by_adamw(others, group)
         return loss
 
-    def _step_by_muon(self, kernel: Any, group: dict[str, Any]) -> None:
-        state, rate = self._state_of(kernel, group, ["exp_avg"]), float(group["lr"])
-        gradient, beta = -kernel.grad if group["maximize"] else kernel.grad, group["betas"][0]
-        state["step"] += 1
-        state["exp_avg"].lerp_(gradient, 1 - beta)
-        ahead = gradient.lerp(state["exp_avg"], beta)  # Nesterov's momentum
+    def _from_loss_scaler(self) -> dict[str, Any]:
+        """Return the two tensors by which a fused optimizer is told to unscale, and to skip."""
+        return {name: getattr(self, name, None) for name in ("grad_scale", "found_inf")}
+
+    def _step_by_muon(self, kernels: list[Any], group: dict[str, Any]) -> None:
+        """Update kernels of one shape together."""
+        momenta = [self._state_of(kernel, group, ["exp_avg"])["exp_avg"] for kernel in kernels]
+        rate, beta, scaler = float(group["lr"]), group["betas"][0], self._from_loss_scaler()
+        gradients = torch.stack([kernel.grad for kernel in kernels])  # [N, out, in, h, w]
+        if scaler["grad_scale"] is not None:
+            gradients /= scaler["grad_scale"]
+        if group["maximize"]:
+            gradients.neg_()
+        before = torch.stack([*kernels, *momenta])
+        weights, momentum = before.chunk(2)
+        momentum = momentum.lerp(gradients, 1 - beta)
+        ahead = gradients.lerp(momentum, beta).flatten(2)  # Nesterov's momentum
         # In fp64 on a GPU, where TF32 products would make the iteration diverge.
-        ahead = ahead.double() if ahead.is_cuda else ahead.float()
-        update = orthogonalized(ahead.flatten(1)).to(kernel.dtype)  # [out, in·h·w]
-        kernel.mul_(1 - rate * group["weight_decay"])
-        kernel.sub_(update.reshape_as(kernel), alpha=rate * _UPDATE_RMS * max(update.shape) ** 0.5)
+        update = orthogonalized(ahead.double() if ahead.is_cuda else ahead.float())
+        length = rate * _UPDATE_RMS * max(update.shape[1:]) ** 0.5
+        weights = weights * (1 - rate * group["weight_decay"])
+        after = torch.cat([weights.sub_(update.reshape_as(weights), alpha=length), momentum])
+        if scaler["found_inf"] is not None:
+            after = before.where(scaler["found_inf"] > 0, after)
+        torch._foreach_copy_([*kernels, *momenta], list(after))
 
     def _step_by_adamw(self, weights: list[Any], group: dict[str, Any]) -> None:
         names = ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else [])]
@@ -87,6 +101,7 @@ class MuonAdamW(torch.optim.AdamW):
             beta1=group["betas"][0],
             beta2=group["betas"][1],
             **{name: group[name] for name in _ADAMW_OPTIONS},
+            **self._from_loss_scaler(),
         )
 
     def _state_of(self, weight: Tensor, group: dict[str, Any], names: list[str]) -> Any:

@@ -15,8 +15,8 @@ from mmengine.runner.loops import _update_losses
 from mmengine.structures import BaseDataElement
 
 import swin_det
+from swin_det.compat.mmdet_models import swaps_channels
 from swin_det.engine import console, mmengine_internals
-from swin_det.engine.mmengine_internals import swaps_channels
 
 LOADER = dict(
     dataset=[0.0, 1.0], sampler=dict(type="DefaultSampler"), collate_fn=dict(type="default_collate")
@@ -157,4 +157,5 @@ def test_no_other_package_of_ours_touches_these_parts():
     )
     ours = Path(swin_det.__file__).parent
     outside = private_names(file for file in ours.rglob("*.py") if file.parent.name != "engine")
-    assert "_train_loop" in theirs and theirs & outside <= {"_iterator"}  # that one is torch's
+    # The first is torch's. The second is read once, in `compat`, which lies below its users.
+    assert "_train_loop" in theirs and theirs & outside == {"_iterator", "_channel_conversion"}

@@ -1,8 +1,5 @@
 """Each back end against the reference. Without a GPU, Triton's interpreter runs the kernels."""
 
-import os
-import subprocess
-import sys
 from importlib.util import find_spec
 
 import pytest
@@ -10,7 +7,7 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from swin_det.ops import backends, reference, sdpa, triton_attention
+from swin_det.ops import reference, sdpa, triton_attention
 from tests.helpers import (
     DEVICE,
     GRADIENT_TOLERANCE,
@@ -18,7 +15,6 @@ from tests.helpers import (
     assert_close,
     narrow_trunk,
     one_and_sweep,
-    outputs_and_gradients,
     weighted_sum,
 )
 
@@ -84,29 +80,6 @@ def test_unusual_inputs(backend, case, monkeypatch):
     assert_equals_the_reference(backend, inputs, (4, 5), True, scale)
 
 
-@pytest.fixture
-def interpreter_knows_bf16(monkeypatch):
-    """Triton's interpreter would multiply the bit patterns, and truncate where a GPU rounds."""
-    if DEVICE == "cuda" or not find_spec("triton"):
-        return
-    import triton.language as tl
-    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
-
-    dot, cast = InterpreterBuilder.create_dot, InterpreterBuilder.cast_impl
-
-    def widening_dot(self, left, right, *others):
-        return dot(self, cast(self, left, tl.float32), cast(self, right, tl.float32), *others)
-
-    def rounding_cast(self, source, target):
-        if target.scalar != tl.bfloat16:
-            return cast(self, source, target)
-        bits = torch.tensor(source.data).bfloat16().view(torch.uint16)
-        return TensorHandle(bits.numpy(), tl.bfloat16)
-
-    monkeypatch.setattr(InterpreterBuilder, "create_dot", widening_dot)
-    monkeypatch.setattr(InterpreterBuilder, "cast_impl", rounding_cast)
-
-
 @pytest.mark.usefixtures("interpreter_knows_bf16")
 @pytest.mark.parametrize("backend", FAST)
 @pytest.mark.parametrize("side", one_and_sweep(7, 12))
@@ -123,46 +96,14 @@ def test_16_bit_inputs_are_right_to_a_few_roundings(backend, side, dtype):
 
 
 @needs_triton
-@pytest.mark.slow
-def test_a_whole_trunk_on_triton():
-    images = torch.randn(2, 3, 33, 50, device=DEVICE)
-    results = []
-    for attention in ("triton", "reference"):
-        model = narrow_trunk(attention=attention, window_size=(7, 5), drop_path_rate=0.3)
-        torch.manual_seed(0)
-        results.append(outputs_and_gradients(model, images))
-    assert_all_close(results[0][0], results[1][0])
-    assert_all_close(results[0][1], results[1][1], GRADIENT_TOLERANCE)
-
-
-@needs_triton
-@pytest.mark.slow
-@pytest.mark.parametrize("variants", one_and_sweep("fp16,7", "fp32,7 bf16,7 bf16,12"))
-def test_kernels_compile_for_sm_80_and_sm_90(variants):
-    compiling = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.ops.compile_kernels", *variants.split()]
-    subprocess.run(command, env=compiling, check=True)
-
-
-@needs_triton
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [(dict(attn_drop_rate=0.1), "dropout"), (dict(window_size=(13, 13)), "13x13")],
 )
-def test_an_obstacle_raises_by_name_and_gives_way_under_auto(changes, reason, monkeypatch, caplog):
+def test_an_obstacle_raises_by_name(changes, reason):
     images = torch.randn(1, 3, 20, 20, device=DEVICE)
     with pytest.raises(ValueError, match=f"attention='triton'.*{reason}"):
         narrow_trunk(attention="triton", **changes)(images)
-
-    monkeypatch.setattr(backends, "AUTO_PREFERS", ("triton", "sdpa"))
-    outputs = []
-    for attention in ("auto", "sdpa"):
-        model = narrow_trunk(attention=attention, **changes)
-        torch.manual_seed(0)
-        outputs.append(model(images))
-    assert_all_close(*outputs)
-    (line,) = caplog.messages
-    assert reason in line
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])

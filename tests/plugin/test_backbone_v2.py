@@ -163,7 +163,7 @@ def test_transformers_layout():
     )
     images = torch.randn(1, 3, 256, 256)
     ours = loaded(theirs.state_dict())
-    *_, last = ours._stage_outputs(images, 3)
+    last = ours._last_stage_output(images)
     expected = theirs.eval().swinv2(images).last_hidden_state
     assert_all_close([theirs.swinv2.layernorm(last).flatten(1, 2)], [expected])
 

@@ -1,4 +1,4 @@
-"""Window attention that reads the qkv map where it lies. Importing this needs Triton.
+"""Window attention that reads the qkv map where it lies.
 
 A window's N places are cut into tiles of TILE. Logits and sums are fp32 whatever the input.
 """
