@@ -26,12 +26,12 @@ test: install
 sweep: install
 	$(PYTEST) --dist worksteal -m sweep
 
-# Needs only torch, pytest and hypothesis: make gpu-check BIN=/path/to/their/bin
+# In an environment of your own: make gpu-check BIN=/path/to/its/bin
+GPU_TESTS := tests/ops tests/models tests/batched tests/engine/test_graphs.py tests/engine/test_batched_runs.py
 gpu-check:
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'There is no CUDA GPU.')"
-	$(BIN)/python -m pytest tests/ops tests/models -m "" -k "not sm_80 and not inductor and not thousand"
-	$(BIN)/python -m benchmarks 'tiny*' 'changing*' 'mask-rcnn*' 'dino-infer' 'dino-train' 'peak-2560*' --batch 2 --rounds 3
-	$(BIN)/python -m benchmarks 'tiny*bf16' --batch 2 --rounds 3 --attention triton
+	$(BIN)/python -m pytest $(GPU_TESTS) -k "not sm_80 and not inductor and not thousand"
+	$(BIN)/python -m benchmarks 'tiny*bf16' 'mask-rcnn-train-amp*' 'cascade-train-amp*' 'lite-train-amp*' --batch 2 --rounds 3 --peers mmdet
 
 # -W: a broken link, or any other warning, fails the build.
 docs: install

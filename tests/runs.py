@@ -63,3 +63,16 @@ def signal_at(patch, point, step, number=signal.SIGTERM):
             os.kill(os.getpid(), number)
 
     patch.setattr(ProgressHook, point, send)
+
+
+def spoil_images(monkeypatch, is_spoilt):
+    """Return the spoilt steps' images, by step."""
+    photos = {}
+
+    def spoil(hook, runner, batch_idx, data_batch):
+        if is_spoilt(runner.iter + 1):
+            data_batch["inputs"] = [photo * torch.nan for photo in data_batch["inputs"]]
+            photos[runner.iter + 1] = [sample.img_path for sample in data_batch["data_samples"]]
+
+    monkeypatch.setattr(ProgressHook, "before_train_iter", spoil)
+    return photos

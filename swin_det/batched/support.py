@@ -87,6 +87,7 @@ def _obstacles(model: Any) -> Iterator[str]:
         mask_pad_value=preprocessor.mask_pad_value == 0,
     )
     yield from _of_rpn(model.rpn_head, proposal_cfg(model))
+    yield from _unless("roi_head", shared_head=not model.roi_head.with_shared_head)
     for stage in stages_of(model.roi_head):
         yield from _of_stage(stage)
 
@@ -149,8 +150,11 @@ def _of_stage(stage: Stage) -> Iterator[str]:
     yield from _unless(
         "mask_head.loss_mask", use_mask=loss.use_mask, class_weight=loss.class_weight is None
     )
-    yield from _unless("mask_head", norm_cfg=_has_plain_norms(head))
-    yield from _unless("train_cfg.rcnn", mask_size=isinstance(stage.train_cfg["mask_size"], int))
+    is_plain = head.conv_logits.bias is not None and head.conv_logits.groups == 1
+    yield from _unless("mask_head", norm_cfg=_has_plain_norms(head), predictor_cfg=is_plain)
+    yield from _unless(
+        "train_cfg.rcnn", mask_size=isinstance(stage.train_cfg.get("mask_size"), int)
+    )
 
 
 def _has_plain_norms(head: nn.Module) -> bool:

@@ -81,10 +81,9 @@ def _with_precision(
             "The config's AmpOptimWrapper needs a GPU, so this run is in fp32. --amp gives bf16."
         )
         return replace(spec, falls_back_to_fp32=True)
-    is_chosen = (
-        spec.no_amp or wrapper != "OptimWrapper" or spec.overrides.sets("optim_wrapper.type")
-    )
-    if is_chosen or machine.device != "cuda" or not draft.get("auto_amp"):
+    is_chosen = spec.no_amp or spec.overrides.sets("optim_wrapper.type")
+    is_plain = wrapper == "OptimWrapper" and "optimizer" in draft.optim_wrapper
+    if is_chosen or not (is_plain and machine.device == "cuda" and draft.get("auto_amp")):
         return spec
     if resumed and not has_mixed_precision(resumed.config):
         notes.info("The run was in fp32, and goes on so. --amp gives mixed precision.")

@@ -37,7 +37,7 @@ class CudaRecorder:
                 result = work()
             finally:
                 torch.cuda.set_sync_debug_mode(earlier)
-        self.release_memory()
+        torch.cuda.synchronize()
         return result
 
     def capture(self, work: Callable[[], object]) -> Any:
@@ -154,6 +154,7 @@ class Graphs:
         shape = tuple((each.shape, each.dtype) for each in inputs)
         if shape not in self._graphs:
             # It is captured at once: a plain step beside the pool would need the memory twice.
+            self._recorder.release_memory()  # such as a validation's
             self._graphs[shape] = self._recorder.capture(lambda: output.copy_(function(inputs)))
             if len(self._graphs) > MAX_GRAPHS:
                 self._graphs.popitem(last=False)

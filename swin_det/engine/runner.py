@@ -39,6 +39,7 @@ from swin_det.engine.message_hub import DeferringHub
 from swin_det.engine.process import describe_device
 from swin_det.engine.scoring_loops import PredictorTestLoop, PredictorValLoop, with_predictor
 from swin_det.engine.start import start_from
+from swin_det.engine.steps import describe_obstacle
 from swin_det.errors import InputError, Notes
 from swin_det.evaluation.coco import Evaluation, Metrics
 from swin_det.evaluation.error_types import Breakdown
@@ -157,6 +158,8 @@ class SwinDetRunner(Runner):
             kind = options.pop("type", "EpochBasedTrainLoop" if by_epoch else "IterBasedTrainLoop")
             if resumable := RESUMABLE_LOOPS.get(getattr(kind, "__name__", kind)):
                 return resumable(self, self._train_dataloader, **options)
+            if self.spec.execution != "stock":
+                self.logger.warning(describe_obstacle(f"train_cfg.type ({kind})"))
         return super().build_train_loop(loop)
 
     def load_or_resume(self) -> None:

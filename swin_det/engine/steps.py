@@ -1,6 +1,7 @@
 """A training step, from a batch to the update: by mmdet's heads, or batched."""
 
 import logging
+from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -25,6 +26,8 @@ from swin_det.plugin.loading import unwrapped
 
 # What is logged of a step, and whether its update was skipped for not being finite
 Result = tuple[dict[str, Tensor], Tensor | bool]
+# Each change to the model means new graphs. So many in so few steps cost more than graphs save.
+_CHANGES_IN_A_ROW, _STEPS_TO_REPAY_CAPTURES = 4, 100
 
 
 class StockStep:
@@ -80,11 +83,14 @@ class BatchedStep:
         self._names: list[str] = []  # of the values that `_add_gradients` returns
         self._buffers: list[Tensor] = []
         self._told: set[str] = set()
+        self._steps = 0
+        self._changed_at: deque[int] = deque(maxlen=_CHANGES_IN_A_ROW)
         if not skips_on_device(wrapper.optimizer):
             name = type(wrapper.optimizer).__name__
             logger.info(f"The host waits once at each update, as {name} is no fused AdamW.")
 
     def __call__(self, batch: Any) -> Result:
+        self._steps += 1
         has_other_weights = self._update.prepare()
         if has_other_weights or settings_of(self._model) != self._settings:
             self._take_in_changes()
@@ -101,9 +107,16 @@ class BatchedStep:
     def _take_in_changes(self) -> None:
         self._settings, self._obstacle = settings_of(self._model), obstacle(self._model)
         self._buffers = list(self._model.buffers())
-        if self._graphs:
+        if not self._graphs:
+            return
+        was_in_use = self._graph_obstacle is None
+        self._changed_at.append(self._steps)
+        self._graph_obstacle = self._obstacle or graph_obstacle(self._model, self._device)
+        is_full = len(self._changed_at) == self._changed_at.maxlen
+        if is_full and self._steps - self._changed_at[0] < _STEPS_TO_REPAY_CAPTURES:
+            self._graph_obstacle = "a hook that keeps changing the model"
+        if was_in_use:
             self._graphs.forget()
-            self._graph_obstacle = self._obstacle or graph_obstacle(self._model, self._device)
 
     def _batched(self, batch: Any) -> dict[str, Tensor]:
         packed = batch[PACKED] if PACKED in batch else Packer.of(self._model).pack(batch)
@@ -142,7 +155,7 @@ class BatchedStep:
         return torch.autocast(self._device.type, dtype, enabled=dtype is not None)
 
     def _by_mmdet(self, batch: Any, cause: str) -> dict[str, Tensor]:
-        self._tell(logging.WARNING, _describe_obstacle(cause))
+        self._tell(logging.WARNING, describe_obstacle(cause))
         model = self._model
         with self._wrapper.optim_context(model):
             losses = model(**model.data_preprocessor(batch, True), mode="loss")
@@ -187,7 +200,7 @@ def graph_obstacle(model: Any, device: torch.device) -> str | None:
     return next((cause for cause, holds in causes.items() if holds), None)
 
 
-def _describe_obstacle(cause: str) -> str:
+def describe_obstacle(cause: str) -> str:
     return f"Execution: mmdet's heads, as the batched step does not implement {cause}."
 
 
@@ -205,7 +218,7 @@ def make_step(
     # A hook may be on the first process's model alone, and all must average gradients alike.
     if cause := next(filter(None, all_gather_object(cause)), None):
         logger.log(
-            logging.INFO if execution == "auto" else logging.WARNING, _describe_obstacle(cause)
+            logging.INFO if execution == "auto" else logging.WARNING, describe_obstacle(cause)
         )
         return StockStep(model, wrapper)
     return BatchedStep(model, wrapper, execution != "batched", logger)

@@ -31,7 +31,9 @@ def unsupported_reason(maps: Tensor, window: Pair, head_width: int, dropout: flo
         return f"it does not take {maps.dtype}"
     if torch.jit.is_tracing() or torch.onnx.is_in_onnx_export():
         return "it cannot be traced or exported"
-    if _IS_INTERPRETED or (maps.is_cuda and torch.compiler.is_compiling()):
+    if _IS_INTERPRETED and maps.is_cpu:
+        return None
+    if maps.is_cuda and torch.compiler.is_compiling():  # which cannot trace the trial launch
         return None
     return kernels.unavailable_reason(maps.device)
 

@@ -65,7 +65,8 @@ class SwinBackbone(SwinTrunk, BaseModule):
         init_cfg: `dict(type="Pretrained", checkpoint=...)`, in place of `pretrained`. Its
             `prefix` chooses among several backbones in one file.
         arch: The size: `"tiny"`, `"small"`, `"base"` or `"large"`.
-        attention: The back end: `"auto"`, `"sdpa"`, `"reference"` or `"triton"`.
+        attention: The back end: `"auto"`, `"sdpa"`, `"reference"` or `"triton"`. `"auto"` is
+            `"triton"` on a GPU where that runs, and otherwise `"sdpa"`.
         position_embedding: `"learned"`, which is the same as `use_abs_pos_embed`, or `"sine"`.
         shift_windows: Whether every second block shifts its windows. It is for ablations.
         relative_bias: Whether attention has a relative position bias. It is for ablations.

@@ -68,7 +68,8 @@ class MuonAdamW(torch.optim.AdamW):
 
     def _step_by_muon(self, kernels: list[Any], group: dict[str, Any]) -> None:
         """Update kernels of one shape together."""
-        momenta = [self._state_of(kernel, group, ["exp_avg"])["exp_avg"] for kernel in kernels]
+        states = [self._state_of(kernel, group, ["exp_avg"]) for kernel in kernels]
+        momenta, steps = ([state[name] for state in states] for name in ("exp_avg", "step"))
         rate, beta, scaler = float(group["lr"]), group["betas"][0], self._from_loss_scaler()
         gradients = torch.stack([kernel.grad for kernel in kernels])  # [N, out, in, h, w]
         if scaler["grad_scale"] is not None:
@@ -84,8 +85,10 @@ class MuonAdamW(torch.optim.AdamW):
         length = rate * _UPDATE_RMS * max(update.shape[1:]) ** 0.5
         weights = weights * (1 - rate * group["weight_decay"])
         after = torch.cat([weights.sub_(update.reshape_as(weights), alpha=length), momentum])
+        torch._foreach_add_(steps, 1)
         if scaler["found_inf"] is not None:
             after = before.where(scaler["found_inf"] > 0, after)
+            torch._foreach_sub_(steps, [scaler["found_inf"].reshape(())] * len(steps))
         torch._foreach_copy_([*kernels, *momenta], list(after))
 
     def _step_by_adamw(self, weights: list[Any], group: dict[str, Any]) -> None:

@@ -219,6 +219,7 @@ FLAGS = dict(
     seed=st.integers(0, 9),
     max_detections=st.integers(1, 500),
     amp=st.just(True),
+    execution=st.sampled_from(["stock", "batched"]),
 )
 OPTIONS = {
     "train_cfg.val_interval": st.integers(1, 9),
@@ -258,12 +259,51 @@ def test_a_spec_cannot_be_changed():
     ("device", "options", "is_fused"),
     [
         ("cpu", {}, True),
-        ("cuda", {}, None),
+        ("cuda", {}, True),
         ("cpu", dict(foreach=True), None),
         ("cpu", dict(type="Adam"), None),
     ],
 )
-def test_adamw_is_fused_on_a_cpu_unless_the_config_chooses(device, options, is_fused, shapes):
+def test_adamw_is_fused_unless_the_config_chooses(device, options, is_fused, shapes):
     options = {f"optim_wrapper.optimizer.{key}": value for key, value in options.items()}
     plan = Plan("mask_rcnn_swin_t", shapes, machine=Machine(device), cfg_options=options)
     assert plan.cfg.optim_wrapper.optimizer.get("fused") == is_fused
+
+
+GPU, MIXED = Machine("cuda"), "MixedPrecisionOptimWrapper"
+
+
+@pytest.mark.parametrize(
+    ("config", "machine", "flags", "wrapper"),
+    [
+        ("mask_rcnn_swin_t", GPU, {}, MIXED),
+        ("faster_rcnn_swin_t", GPU, {}, MIXED),
+        ("cascade_mask_rcnn_swin_t", GPU, dict(execution="stock"), MIXED),
+        ("mask_rcnn_swin_t_lite", GPU, dict(accumulate=2), MIXED),
+        ("mask_rcnn_swin_t", Machine(), {}, "OptimWrapper"),
+        ("mask_rcnn_swin_t", GPU, dict(no_amp=True), "OptimWrapper"),
+        ("demo", GPU, dict(cfg_options={"optim_wrapper.type": "OptimWrapper"}), "OptimWrapper"),
+        ("demo", GPU, dict(cfg_options={"auto_amp": False}), "OptimWrapper"),
+        ("retinanet_swin_t", GPU, {}, "OptimWrapper"),
+    ],
+)
+def test_r_cnns_train_in_mixed_precision_on_a_gpu(config, machine, flags, wrapper, shapes):
+    plan = Plan(config, shapes, machine=machine, **flags)
+    assert plan.cfg.optim_wrapper.type == wrapper and plan.cfg.optim_wrapper.optimizer.fused
+    assert ("--no-amp gives fp32" in plan.notes) == (wrapper == MIXED)
+    assert plan.spec.execution == flags.get("execution", "auto" if machine is GPU else "stock")
+
+
+def test_no_amp_overrules_a_configs_own_mixed_precision(shapes):
+    cfg = load_config("demo")
+    cfg.optim_wrapper.update(type="AmpOptimWrapper", loss_scale=512.0)
+    assert Plan(cfg, shapes, machine=GPU).cfg.optim_wrapper.type == "AmpOptimWrapper"
+    wrapper = Plan(cfg, shapes, machine=GPU, no_amp=True).cfg.optim_wrapper
+    assert wrapper.type == "OptimWrapper" and "loss_scale" not in wrapper
+
+
+@pytest.mark.parametrize("no_amp", [False, True])
+def test_a_resumed_run_keeps_its_precision(no_amp, shapes):
+    first = Plan("demo", shapes, machine=GPU, no_amp=no_amp)
+    second = Plan("demo", shapes, first.checkpoint(), GPU, resume=True)
+    assert second.cfg.optim_wrapper.type == first.cfg.optim_wrapper.type

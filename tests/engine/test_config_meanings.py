@@ -175,7 +175,8 @@ def test_the_optimizer_still_lists_those_weights(run, tmp_path):
     two = {"model.backbone.out_indices": (0, 1), "model.neck.in_channels": [4, 8]}
     run(tiny_config(), cfg_options=two)
     saved = torch.load(tmp_path / "run/last.pth")
-    assert len(saved["optimizer"]["param_groups"]) == len(saved["state_dict"])
+    listed = [weight for group in saved["optimizer"]["param_groups"] for weight in group["params"]]
+    assert len(listed) == len(saved["state_dict"])
 
 
 def test_mmsyncbn_and_mmengines_amp_run_in_one_cpu_process(run, tmp_path):

@@ -15,25 +15,13 @@ from swin_det.engine.train import train
 from swin_det.errors import RunError
 from swin_det.weights.checkpoint import write_checkpoint
 from tests.detectors import tiny_config
+from tests.runs import spoil_images
 
 pytestmark = [pytest.mark.usefixtures("without_report"), pytest.mark.slow]
 
 
 def last(folder):
     return torch.load(folder / "last.pth", weights_only=True)
-
-
-def spoil_images(monkeypatch, is_spoilt):
-    """Return the spoilt steps' images, by step."""
-    photos = {}
-
-    def spoil(hook, runner, batch_idx, data_batch):
-        if is_spoilt(runner.iter + 1):
-            data_batch["inputs"] = [photo * torch.nan for photo in data_batch["inputs"]]
-            photos[runner.iter + 1] = [sample.img_path for sample in data_batch["data_samples"]]
-
-    monkeypatch.setattr(ProgressHook, "before_train_iter", spoil)
-    return photos
 
 
 def test_one_bad_step_is_skipped(shapes, tmp_path, monkeypatch, capsys):

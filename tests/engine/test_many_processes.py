@@ -14,7 +14,7 @@ from tests.helpers import assert_all_close
 from tests.manual import ROOT
 
 pytestmark = pytest.mark.slow
-IN_SUITE = ["plain", "lite", "skipping"]
+IN_SUITE = ["plain", "lite", "skipping", "batched"]
 IN_SWEEP = [name for name in VARIANTS if name not in IN_SUITE]
 
 
@@ -45,8 +45,9 @@ def other_job(shapes, trained, tmp_path_factory):
     return run_job(shapes, trained[0] / "last.pth", tmp_path_factory.mktemp("other_job"), *IN_SWEEP)
 
 
-def test_gradients_are_the_mean_of_the_batches_alone(job):
-    first, second = job[2]["plain"], job[3]["plain"]
+@pytest.mark.parametrize("name", ["plain", "batched"])
+def test_gradients_are_the_mean_of_the_batches_alone(job, name):
+    first, second = job[2][name], job[3][name]
     mean = {name: (value + second["alone"][name]) / 2 for name, value in first["alone"].items()}
     assert_all_close(first["together"], mean)
     with pytest.raises(AssertionError):
@@ -63,6 +64,16 @@ def test_both_end_with_the_same_weights(name, request):
     assert first["together"][f"backbone.stages.{last_stage}.blocks.0.mlp.fc1.weight"].any()
     for key, weight in first["weights"].items():  # without SyncBN, each has its own statistics
         assert "running_" in key or weight.equal(second["weights"][key]), key
+
+
+def test_masked_sync_batch_norm_equals_one_norm_over_the_real_regions(job):
+    for seen in job[2:]:
+        torch.testing.assert_close(*seen["norms"])
+
+
+def test_a_signal_to_one_process_stops_a_batched_run_in_both(job):
+    assert job[2]["stopped"] == job[3]["stopped"] == "Stopped by SIGTERM after step 10."
+    assert torch.load(job[0] / "stopped/last.pth")["meta"]["iter"] == 10
 
 
 def test_only_the_first_writes(job):

@@ -1,5 +1,7 @@
 """The path that a GPU takes, on the meta device: it has no values, so the host cannot read any."""
 
+import json
+import sys
 import weakref
 
 import pytest
@@ -10,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks import gpu_counts, peers
+from benchmarks.__main__ import main
 from swin_det.ops import reference, sdpa, window_slots, windows
 from tests.helpers import narrow_trunk, weighted_sum
 
@@ -58,9 +61,11 @@ def inference_peak(model, size=(2560, 3840)):
 @pytest.mark.slow
 def test_inference_on_a_large_image_takes_under_half_of_mmdets_memory():
     pytest.importorskip("mmdet")
-    assert inference_peak(peers.ours(peers.TINY)) < 0.5 * inference_peak(
-        peers.BUILDERS["mmdet"](peers.TINY)
-    )
+    theirs = inference_peak(peers.BUILDERS["mmdet"](peers.TINY))
+    assert inference_peak(peers.ours(peers.TINY, "sdpa")) < 0.5 * theirs
+    pytest.importorskip("triton")
+    with gpu_counts.as_on_a_gpu():
+        assert inference_peak(peers.ours(peers.TINY)) < 0.5 * theirs
 
 
 def test_a_custom_op_leaves_nothing_in_the_cache():
@@ -110,3 +115,15 @@ def test_a_step_at_a_new_size_asks_less_of_a_gpu_than_mmdets(amp):
     for counts in ours:
         assert counts.kernels <= theirs.kernels and counts.bytes <= 0.85 * theirs.bytes
         assert counts.waits == 0
+
+
+@pytest.mark.slow
+def test_whole_steps_never_wait(monkeypatch, capsys):
+    pytest.importorskip("mmdet")
+    pytest.importorskip("triton")
+    monkeypatch.setattr(sys, "argv", ["benchmarks", "gpu-counts", "--json"])
+    main()
+    rows = {row.pop("case"): row for row in json.loads(capsys.readouterr().out)}
+    assert list(rows) == ["mask-rcnn-train", "cascade-train", "lite-train"]
+    assert all(row["waits"] == 0 for row in rows.values())
+    assert 1000 < rows["mask-rcnn-train"]["kernels"] <= 1800

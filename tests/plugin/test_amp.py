@@ -4,6 +4,7 @@ from mmengine.optim import build_optim_wrapper
 
 from swin_det.config.loading import load_config
 from swin_det.ops import reference, sdpa
+from swin_det.plugin import amp
 from swin_det.plugin.amp import fp32_predictions
 from tests.detectors import build_detector, labelled_batch
 from tests.helpers import DEVICE, NARROW, assert_close, outputs_and_gradients
@@ -85,3 +86,22 @@ def test_the_reference_does_not_overflow_where_the_default_does_not():
             for m in (reference, sdpa)
         )
     assert_close(plain, fast, 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("has_bf16", "options", "dtype"),
+    [
+        (True, {}, torch.bfloat16),
+        (False, {}, torch.float16),
+        (True, dict(dtype="float16"), torch.float16),
+    ],
+)
+def test_a_gpu_takes_bf16_where_it_has_it(has_bf16, options, dtype, monkeypatch):
+    monkeypatch.setattr(amp, "get_device", lambda: "cuda")
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: has_bf16)
+    monkeypatch.setattr(
+        "mmengine.optim.optimizer.amp_optimizer_wrapper.is_cuda_available", lambda: True
+    )
+    wrapper = amp.build_wrapper(optimizer=torch.optim.SGD([torch.ones(1)]), **options)
+    assert amp.autocast_dtype(wrapper) == dtype
+    assert hasattr(wrapper, "loss_scaler") == (dtype == torch.float16)

@@ -35,12 +35,12 @@ def test_only_the_singular_values_change(rows, columns, rank, scale):
     values = values / (values.norm() + 1e-7)
     for _ in range(5):
         values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
-    error = orthogonalized(matrix) - (left * values) @ right
+    error = orthogonalized(torch.stack([matrix, matrix.flip(0) * 9]))[0] - (left * values) @ right
     assert torch.linalg.matrix_norm(error, 2) < 0.02
 
 
 def test_no_gradient_moves_nothing():
-    assert not orthogonalized(torch.zeros(4, 36)).any()
+    assert not orthogonalized(torch.zeros(1, 4, 36)).any()
 
 
 @pytest.mark.parametrize(
@@ -64,6 +64,30 @@ def test_kernels_move_as_in_muon(layout):
     step_alike(MuonAdamW([ours], lr=0.01, weight_decay=0.2), muon)
     moved, expected = ours - start, theirs.reshape_as(start) - start
     assert (moved - expected).norm() < 0.03 * expected.norm()  # torch's computes in bf16
+
+
+def test_kernels_of_one_shape_move_together_as_they_would_alone():
+    together = weights_of((8, 8, 3, 3), (16, 8, 3, 3), (8, 8, 3, 3))
+    alone = deepcopy(together)
+    for one, other in zip(together, alone, strict=True):
+        one.grad = other.grad = torch.randn_like(one) * torch.rand(())
+    for optimizer in (MuonAdamW(together), MuonAdamW([dict(params=[w]) for w in alone])):
+        optimizer.step()
+        optimizer.step()
+    torch.testing.assert_close(together, alone, rtol=0, atol=1e-6)
+
+
+def test_a_loss_scaler_changes_no_update():
+    scaled = deepcopy(plain := weights_of((8, 8, 3, 3), (8,)))
+    for weights, is_enabled in ((plain, False), (scaled, True)):
+        optimizer = MuonAdamW(weights, fused=True)
+        scaler = torch.amp.GradScaler("cpu", growth_interval=1, enabled=is_enabled)
+        for _ in range(3):
+            optimizer.zero_grad()
+            scaler.scale(sum(weight.sin().sum() for weight in weights)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    torch.testing.assert_close(scaled, plain, rtol=0, atol=0)
 
 
 def test_it_goes_on_from_its_state():

@@ -13,6 +13,11 @@ from tests.released.interface import describe
 from tests.runs import RELEASED
 
 INTERFACES = [json.loads(file.read_text()) for file in sorted(RELEASED.rglob("interface.json"))]
+# The defaults that CHANGELOG.md changes: unless it is given, `train`'s `amp` follows the config.
+for interface in INTERFACES:
+    interface["commands"]["train"]["--amp"]["default"] = "None"
+    for parameter in interface["names"]["train"]["()"]:
+        parameter[2] = "None" if parameter[0] == "amp" else parameter[2]
 BY_POSITION = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 

@@ -67,6 +67,9 @@ def test_resume(name):
     np.testing.assert_allclose(found["weight_norms"], expected["weight_norms"], rtol=1e-3)
     assert found["metrics"] == expected["metrics"]
     assert not list(Path(name).glob("before_*"))
+    before, after = (read_checkpoint(f / name / "last.pth") for f in (RELEASE, Path()))
+    groups = [len(each.extras["optimizer"]["param_groups"]) for each in (before, after)]
+    assert groups[1] <= 3 and groups[0] > 50
 
 
 @pytest.mark.parametrize("name", RUNS)
