@@ -27,11 +27,8 @@ sweep: install
 	$(PYTEST) --dist worksteal -m sweep
 
 # In an environment of your own: make gpu-check BIN=/path/to/its/bin
-GPU_TESTS := tests/ops tests/models tests/batched tests/engine/test_graphs.py tests/engine/test_batched_runs.py
 gpu-check:
-	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'There is no CUDA GPU.')"
-	$(BIN)/python -m pytest $(GPU_TESTS) -k "not sm_80 and not inductor and not thousand"
-	$(BIN)/python -m benchmarks 'tiny*bf16' 'mask-rcnn-train-amp*' 'cascade-train-amp*' 'lite-train-amp*' --batch 2 --rounds 3 --peers mmdet
+	$(BIN)/python -m benchmarks.gpu_check
 
 # -W: a broken link, or any other warning, fails the build.
 docs: install

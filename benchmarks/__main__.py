@@ -68,7 +68,7 @@ def main() -> None:
     parser.add_argument(
         "--peers", dest="rivals", nargs="*", choices=peers.BUILDERS, default=peers.installed()
     )
-    parser.add_argument("--execution", choices=EXECUTIONS, default="auto", help="of our training")
+    parser.add_argument("--execution", choices=EXECUTIONS, default="auto", help="of our detectors")
     parser.add_argument("--json", action="store_true", help=f"with {_COUNTS}: only whole steps")
     options = vars(parser.parse_args())
     patterns, as_json = options.pop("cases"), options.pop("json")

@@ -3,8 +3,9 @@ weights. Both take NMS from torchvision; mmdet's takes RoIAlign from there too, 
 attention from mmcv's torch version."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from functools import partial
 from multiprocessing import get_context
@@ -24,14 +25,18 @@ from benchmarks.backbone import Setup, as_row
 from benchmarks.timing import Run, in_turn
 from swin_det.batched.packing import PACKED, Packer
 from swin_det.batched.support import obstacle
+from swin_det.compat import mmcv_ops
 from swin_det.config.apply import apply
 from swin_det.config.loading import load_config
 from swin_det.config.model import build_model
+from swin_det.config.runtime import execution_on
 from swin_det.engine.guard import DivergenceGuard
 from swin_det.engine.message_hub import DeferringHub
 from swin_det.engine.steps import make_step
 from swin_det.plugin.detectors import plain_name
 from swin_det.plugin.param_groups import merge_groups
+from swin_det.predictor.saved_model import SavedModel
+from swin_det.predictor.torch_predictor import Running, TorchPredictor, as_list
 from swin_det.run_spec import RunSpec
 
 from mmcv.ops import multi_scale_deform_attn
@@ -75,7 +80,7 @@ def build_ours(cfg: Config, attention: str) -> Any:
     return revert_sync_batchnorm(build_model({**cfg.model, "backbone": backbone}))
 
 
-def _build_mmdets(cfg: Config) -> Any:
+def build_mmdets(cfg: Config) -> Any:
     backbone = dict(cfg.model.backbone, type="SwinTransformer")
     stock = dict(type=plain_name(cfg.model.type), backbone=backbone)
     return revert_sync_batchnorm(build_model({**cfg.model, **stock}))
@@ -91,7 +96,7 @@ def training_step(model: Any, cfg: Config, execution: str) -> Step:
     return DivergenceGuard(step, model, wrapper, logger).run_step
 
 
-def _mmdets_training_step(model: Any, cfg: Config) -> Step:
+def mmdets_training_step(model: Any, cfg: Config) -> Step:
     options = deepcopy(cfg.optim_wrapper)
     options.optimizer.pop("fused", None)
     wrapper = build_optim_wrapper(model, options)
@@ -102,20 +107,14 @@ def contenders(
     setup: Setup, config: str, train: bool, amp: bool = False, names: Sequence[str] = _NAMES
 ) -> dict[str, Run]:
     cfg = config_for(config, amp)
-    models = dict(ours=build_ours(cfg, setup.attention), mmdet=_build_mmdets(cfg))
+    models = dict(ours=build_ours(cfg, setup.attention), mmdet=build_mmdets(cfg))
     models["mmdet"].init_weights()
     models["ours"].load_state_dict(models["mmdet"].state_dict())
-    attention = getattr(multi_scale_deform_attn, _MMCVS_ATTENTION)
-    execution = setup.execution
-    if execution == "auto" and setup.device == "cpu":
-        execution = "stock"
+    execution = execution_on(torch.device(setup.device).type, setup.execution)
 
-    def run(step: Step, batches: list[Any], attend: Any, number: int) -> None:
+    def run(step: Step, batches: list[Any], is_ours: bool, number: int) -> None:
         torch.manual_seed(number)
-        with (
-            torch.set_grad_enabled(train),
-            patch.object(multi_scale_deform_attn, _MMCVS_ATTENTION, attend),
-        ):
+        with torch.set_grad_enabled(train), nullcontext() if is_ours else _mmcvs_attention():
             step(number, batches[number % len(batches)])
 
     runs: dict[str, Run] = {}
@@ -125,21 +124,41 @@ def contenders(
         # A run's data workers make the batches, and pack ours, while the step goes on.
         torch.manual_seed(0)
         batches = [random_batch(setup.batch, setup.size) for _ in range(_BATCHES)]
-        if not train:
+        if not train and name == "mmdet":
             step: Step = partial(_predict, model)
+        elif not train:
+            predictor = TorchPredictor(SavedModel(model, cfg.model), Running(execution))
+            step = partial(_predict_as_users_do, predictor)
         elif name == "mmdet":
-            step = _mmdets_training_step(model, cfg)
+            step = mmdets_training_step(model, cfg)
         else:
             step = training_step(model, cfg, execution)
             if execution != "stock" and obstacle(model) is None:
                 batches = [packed(model, batch) for batch in batches]
-        attend = attention if name == "ours" else attention.__wrapped__
-        runs[name] = partial(run, step, batches, attend)
+        runs[name] = partial(run, step, batches, name == "ours")
     return runs
 
 
 def _predict(model: Any, number: int, batch: Any) -> None:
     model.test_step(batch)
+
+
+def _predict_as_users_do(predictor: TorchPredictor, number: int, batch: Any) -> None:
+    """Unlike mmdet's, this includes bringing the masks to the host."""
+    predictor.predict_batch(batch, as_list)
+
+
+@contextmanager
+def _mmcvs_attention() -> Iterator[None]:
+    """Put mmcv's own back: its CUDA kernel if it is compiled, and else its torch version."""
+    module = multi_scale_deform_attn
+    function, in_torch = module.MultiScaleDeformableAttnFunction, getattr(module, _MMCVS_ATTENTION)
+    with (
+        patch.object(module, _MMCVS_ATTENTION, in_torch.__wrapped__),
+        patch.object(function, "apply", function.apply.__wrapped__),
+        patch.object(module, "IS_CUDA_AVAILABLE", not mmcv_ops.is_supplied()),
+    ):
+        yield
 
 
 def training_peak(setup: Setup, config: str, amp: bool = False) -> dict[str, str]:

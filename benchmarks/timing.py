@@ -9,6 +9,7 @@ import torch
 Run = Callable[[int], object]  # takes the number of the round
 
 _SHORTEST_SAMPLE = 0.2  # seconds; quicker runs are repeated
+_GPU_WARM_UPS = 3  # its first calls compile kernels and capture graphs
 
 
 def seconds(run: Run, round_number: int = 0, repeats: int = 1) -> float:
@@ -29,7 +30,7 @@ def in_turn(runs: Mapping[str, Run], rounds: int) -> dict[str, list[float]]:
     """Each one's seconds in each round, after a warm-up. The order rotates."""
     names = list(runs)
     warm_up = min(seconds(run) for run in runs.values())
-    if torch.cuda.is_initialized():  # a GPU's first call is nearly all start-up
+    for _ in range(_GPU_WARM_UPS if torch.cuda.is_initialized() else 0):
         warm_up = min(seconds(run) for run in runs.values())
     repeats = max(round(_SHORTEST_SAMPLE / warm_up), 1)
     times: dict[str, list[float]] = {name: [] for name in names}

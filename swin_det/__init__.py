@@ -35,7 +35,7 @@ if find_spec("mmdet") is not None:
     when_imported("mmengine")(lambda _: import_module("swin_det.engine.mmengine_internals"))
     when_imported("mmcv")(lambda _: import_module("swin_det.compat.mmcv_ops").supply_if_missing())
     when_imported("mmcv.ops.multi_scale_deform_attn")(
-        lambda ops: import_module("swin_det.compat.deformable_attention").replace_torch_version(ops)
+        lambda ops: import_module("swin_det.compat.deformable_attention").replace_mmcvs(ops)
     )
     when_imported("mmdet")(lambda _: import_module("swin_det.plugin"))
     when_imported("mmseg")(lambda _: import_module("swin_det.plugin"))

@@ -42,8 +42,8 @@ class GraphError(RunError):
 
     def __init__(self) -> None:
         super().__init__(
-            "The GPU failed in a run with CUDA graphs, and cannot go on. Any checkpoint that the "
-            "run has saved is whole. Go on without graphs, by --resume --execution batched."
+            "The GPU failed in a run with CUDA graphs, and cannot go on. What the run has saved "
+            "is whole. --execution batched uses no graphs; in training, add --resume."
         )
 
 

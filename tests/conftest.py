@@ -8,6 +8,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, register_random, settings
 
+# Most tests need a CPU's exact sums. `make gpu-check` asks for the GPU, and runs those made for it.
+if not os.environ.get("SWIN_DET_TEST_GPU"):
+    os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton and swin_det are imported
 
@@ -186,3 +189,15 @@ def quick_attention(monkeypatch):
     if not torch.cuda.is_available():
         monkeypatch.setattr(triton_attention, "attend", attend)
         monkeypatch.setattr(triton_attention, "gradients", gradients)
+
+
+@pytest.fixture
+def recorder(monkeypatch, quick_attention):
+    """Have a CPU record and replay graphs, through `tests/engine/recording.py`."""
+    from tests.engine import recording
+
+    recorder = recording.Recorder()
+    recording.use_twins_as_kernels(monkeypatch)
+    monkeypatch.setattr("swin_det.batched.graphs.CudaRecorder", lambda: recorder)
+    monkeypatch.setattr("swin_det.config.runtime._DEVICES_WITH_GRAPHS", ("cpu",))
+    return recorder

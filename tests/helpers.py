@@ -23,12 +23,12 @@ def one_and_sweep(first, *others):
     return [first, *(pytest.param(*row, marks=pytest.mark.sweep) for row in rows)]
 
 
-def assert_close(actual, expected, tolerance=OUTPUT_TOLERANCE, name="tensor"):
-    """The largest error, relative to the largest expected value."""
+def assert_close(actual, expected, tolerance=OUTPUT_TOLERANCE, name="tensor", scale_of_zero=0.0):
+    """The largest error, relative to the largest expected value, or else to `scale_of_zero`."""
     assert actual.shape == expected.shape, name
     error = (actual.double().cpu() - expected.double().cpu()).abs().max()
     # Masked pairs weigh exp(-100), a subnormal number, which has no relative precision.
-    largest = max(expected.abs().max().item(), torch.finfo(torch.float32).tiny)
+    largest = max(expected.abs().max().item() or scale_of_zero, torch.finfo(torch.float32).tiny)
     assert error <= tolerance * largest, f"{name} is off by {error:.3g} in {largest:.3g}"
 
 
@@ -39,8 +39,10 @@ def assert_all_close(actual, expected, tolerance=OUTPUT_TOLERANCE):
     else:
         pairs = dict(enumerate(zip(actual, expected, strict=True)))
     assert pairs
+    # Where terms cancel to exactly 0 on a CPU, a GPU's order of sums leaves their rounding.
+    scale = max(each.abs().max().item() for _, each in pairs.values()) if DEVICE == "cuda" else 0
     for name, pair in pairs.items():
-        assert_close(*pair, tolerance, name)
+        assert_close(*pair, tolerance, name, scale)
 
 
 @torch.no_grad()

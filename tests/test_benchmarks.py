@@ -7,6 +7,7 @@ import torch
 
 from benchmarks import peers, timing
 from benchmarks.__main__ import main
+from benchmarks.gpu_check import Part, check
 
 
 @pytest.mark.parametrize("name", peers.installed())
@@ -32,3 +33,11 @@ def test_prints_a_table(monkeypatch, capsys):
     speed, memory = (line.split(" | ") for line in capsys.readouterr().out.splitlines()[-2:])
     assert speed[0] == "| tiny-infer-fp32" and speed[2].endswith(")")
     assert 0 < float(memory[2].removesuffix(" of it")) < 1
+
+
+def test_the_gpu_check_goes_on_after_a_failure_and_reports_it(capsys):
+    parts = [Part("Fails", ["no_such_module"], 1), Part("Runs", ["platform"], 1, "a goal")]
+    assert not check(parts)
+    rows = capsys.readouterr().out.splitlines()[2:]
+    assert rows[0].startswith("| Fails | failed: ") and "no_such_module" in rows[0]
+    assert rows[1].startswith("| Runs | ") and "failed" not in rows[1] and "a goal" in rows[1]

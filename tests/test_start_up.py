@@ -84,3 +84,12 @@ assert swin_det.SinePositionEmbedding and "Detector" not in swin_det.__all__
 def test_mmdets_script_names_are_our_commands(command):
     usage = subprocess.check_output([sys.executable, ROOT / f"tools/{command}.py", "--help"])
     assert usage.startswith(f"usage: swin-det {command} ".encode())
+
+
+def test_predicting_on_photos_imports_no_pyav(trained, shapes, tmp_path):
+    program = """
+import sys
+from swin_det.cli.main import main
+assert main() == 0 and "av" not in sys.modules
+"""
+    run(program, "predict", trained[0] / "last.pth", shapes / "val", "--out", tmp_path)

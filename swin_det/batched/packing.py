@@ -19,36 +19,52 @@ PACKED = "packed"  # its key in mmdet's batch
 _LEAST_ROOM, _ROOM_FACTOR = 128, 4  # for objects; few sizes mean few shapes
 
 
-class PackedBatch(NamedTuple):
-    """A batch of B images, with room for G objects in each. A size is a width and a height."""
+class PackedImages(NamedTuple):
+    """A batch of B images to predict on. A size is a width and a height."""
 
     pixels: Tensor  # [B, C, H, W], as loaded, and padded as mmdet pads them
-    sizes: Tensor  # [B, 4, 2]; see the properties
+    pixel_sizes: Tensor  # [B, 2]: what each image fills of `pixels`
+    image_sizes: Tensor  # [B, 2]: mmdet's `img_shape`, to which boxes are clipped
+
+    def to(self, device: torch.device) -> "PackedImages":
+        return PackedImages(*(tensor.to(device, non_blocking=True) for tensor in self))
+
+
+def pack_images(batch: dict[str, Any], divisor: int) -> PackedImages:
+    images = batch["inputs"]
+    sides = [image.shape[1:] for image in images]
+    height, width = (
+        side + pad_amount(side, divisor) for side in map(max, zip(*sides, strict=True))
+    )
+    dtype = reduce(torch.promote_types, (image.dtype for image in images))
+    # An image that is still laid out as it was decoded stays so, for the device to reorder.
+    layout = torch.channels_last if images[0].stride(0) == 1 else torch.contiguous_format
+    shape = (len(images), len(images[0]), height, width)
+    pixels = torch.empty(shape, dtype=dtype, memory_format=layout)
+    for padded, image, (rows, columns) in zip(pixels, images, sides, strict=True):
+        padded[:, :rows, :columns] = image
+        padded[:, rows:], padded[:, :rows, columns:] = 0, 0
+    shapes = [sample.img_shape[:2] for sample in batch["data_samples"]]
+    return PackedImages(pixels, *map(_widths_first, (sides, shapes)))
+
+
+def _widths_first(shapes: Sequence[Sequence[int]]) -> Tensor:
+    return torch.tensor([(width, height) for height, width in shapes], dtype=torch.float32)
+
+
+class PackedBatch(NamedTuple):
+    """A batch of B images to train on, with room for G objects in each."""
+
+    pixels: Tensor  # these three are those of `PackedImages`
+    pixel_sizes: Tensor
+    image_sizes: Tensor
+    padded_sizes: Tensor  # [B, 2]: mmdet's `pad_shape`, beyond which no anchor counts
+    mask_sizes: Tensor  # [B, 2]: that of the whole masks
     boxes: Tensor  # [B, G, 4]
     labels: Tensor  # [B, G], and -1 for padding
     has_mask: Tensor  # [B, G]; false for an object that was labelled with a box alone
     crops: Tensor  # [B, G, 5]: each mask's first byte, left, top, width and height
     masks: Tensor  # [bytes]: the crops, one after another. Its length is no part of the shape.
-
-    @property
-    def pixel_sizes(self) -> Tensor:
-        """[B, 2]: what each image fills of `pixels`."""
-        return self.sizes[:, 0]
-
-    @property
-    def image_sizes(self) -> Tensor:
-        """[B, 2]: mmdet's `img_shape`, to which boxes are clipped."""
-        return self.sizes[:, 1]
-
-    @property
-    def padded_sizes(self) -> Tensor:
-        """[B, 2]: mmdet's `pad_shape`, beyond which no anchor counts."""
-        return self.sizes[:, 2]
-
-    @property
-    def mask_sizes(self) -> Tensor:
-        """[B, 2]: that of the whole masks."""
-        return self.sizes[:, 3]
 
     def to(self, device: torch.device) -> "PackedBatch":
         return PackedBatch(*(tensor.to(device, non_blocking=True) for tensor in self))
@@ -83,30 +99,25 @@ class Packer(NamedTuple):
         return None
 
     def pack(self, batch: dict[str, Any]) -> PackedBatch:
-        images, samples = batch["inputs"], batch["data_samples"]
-        truths = [sample.gt_instances for sample in samples]
-        padded = [[n + pad_amount(n, self.divisor) for n in image.shape[1:]] for image in images]
-        whole = np.max(padded, 0).tolist()
-        dtype = reduce(torch.promote_types, (image.dtype for image in images))
-        pixels = torch.zeros(len(images), len(images[0]), *whole, dtype=dtype)
+        images = pack_images(batch, self.divisor)
+        truths = [sample.gt_instances for sample in batch["data_samples"]]
+        padded_sizes = (images.pixel_sizes / self.divisor).ceil() * self.divisor
+        mask_shapes = [tuple(images.pixels.shape[2:])] * len(truths)
+        if self.with_masks and not self.pads_masks:
+            mask_shapes = [(truth.masks.height, truth.masks.width) for truth in truths]
 
         room = _LEAST_ROOM
         while room < max(map(len, truths)):
             room *= _ROOM_FACTOR
-        boxes, labels = torch.zeros(len(images), room, 4), torch.full((len(images), room), -1)
-        has_mask, sizes = torch.ones_like(labels, dtype=torch.bool), []
-        for n, (image, sample, truth) in enumerate(zip(images, samples, truths, strict=True)):
-            pixels[n, :, : image.shape[1], : image.shape[2]] = image
+        boxes, labels = torch.zeros(len(truths), room, 4), torch.full((len(truths), room), -1)
+        has_mask = torch.ones_like(labels, dtype=torch.bool)
+        for n, truth in enumerate(truths):
             boxes[n, : len(truth)] = get_box_tensor(truth.bboxes)
             labels[n, : len(truth)] = truth.labels
             has_mask[n, : len(truth)] = truth.get("has_mask", True)
-            of_masks = whole
-            if self.with_masks and not self.pads_masks:
-                of_masks = [truth.masks.height, truth.masks.width]
-            sizes.append([image.shape[1:], sample.img_shape[:2], padded[n], of_masks])
-        masks = [truth.masks.masks if self.with_masks else () for truth in truths]
-        widths_first = torch.tensor(sizes, dtype=torch.float32).flip(2)
-        return PackedBatch(pixels, widths_first, boxes, labels, has_mask, *_cropped(masks, room))
+        masks = _cropped([truth.masks.masks if self.with_masks else () for truth in truths], room)
+        sizes = padded_sizes, _widths_first(mask_shapes)
+        return PackedBatch(*images, *sizes, boxes, labels, has_mask, *masks)
 
 
 def _cropped(masks: Sequence[Sequence[np.ndarray]], room: int) -> tuple[Tensor, Tensor]:

@@ -39,7 +39,15 @@ def stages_of(roi_head: Any) -> list[Stage]:
     if not isinstance(roi_head, CascadeRoIHead):
         return [Stage(*parts)]
     numbers = range(roi_head.num_stages)
-    return [Stage(*(None if part is None else part[n] for part in parts)) for n in numbers]
+    return [Stage(*(part[n] if part else None for part in parts)) for n in numbers]
+
+
+def pyramid_for(roi_head: Any, levels: list[Tensor]) -> Pyramid:
+    """Return those of the neck's maps that any stage pools from."""
+    extractors = [
+        e for s in stages_of(roi_head) for e in (s.bbox_roi_extractor, s.mask_roi_extractor)
+    ]
+    return Pyramid(levels[: max(each.num_inputs for each in extractors if each is not None)])
 
 
 def roi_losses(
@@ -48,15 +56,11 @@ def roi_losses(
     """Return the losses for proposals [B, K, 4], of which `is_box` [B, K] tells the real ones."""
     stages = stages_of(roi_head)
     losses: dict[str, Tensor] = {}
-    extractors = [each for s in stages for each in (s.bbox_roi_extractor, s.mask_roi_extractor)]
-    pyramid = Pyramid(levels[: max(each.num_inputs for each in extractors if each is not None)])
+    pyramid = pyramid_for(roi_head, levels)
     for number, stage in enumerate(stages):
         sample = sample_boxes(boxes, is_box, batch, stage.bbox_assigner, stage.bbox_sampler)
-        seen = sample.boxes
-        if isinstance(roi_head, ContextRoIHead):
-            seen = roi_head.regions(number, seen.flatten(0, 1)).view_as(seen)
-        regions = pyramid.regions(stage.bbox_roi_extractor, seen)
-        found, deltas = _box_losses(stage, regions, sample, batch)
+        outputs = box_outputs(roi_head, number, stage, pyramid, sample.boxes, sample.is_real)
+        found, deltas = _box_losses(stage, *outputs, sample, batch)
         if stage.mask_head is not None:
             found["loss_mask"] = _mask_loss(stage, pyramid, sample, batch)
         if isinstance(roi_head, CascadeRoIHead):
@@ -70,16 +74,13 @@ def roi_losses(
 
 
 def _box_losses(
-    stage: Stage, regions: Tensor, sample: Sample, batch: PackedBatch
+    stage: Stage, logits: Tensor, deltas: Tensor, sample: Sample, batch: PackedBatch
 ) -> tuple[dict[str, Tensor], Tensor]:
     """Return the losses, and each box's deltas [B, S, 4] for its class or else its likeliest."""
     head, is_real = stage.bbox_head, sample.is_real.flatten()
-    logits, deltas = (each.float() for each in _box_outputs(head, regions, is_real))
     is_positive = sample.is_positive.flatten()
     labels = take(batch.labels, sample.objects).flatten().where(is_positive, head.num_classes)
-    if not head.reg_class_agnostic:
-        classes = labels.where(is_positive, logits[:, :-1].argmax(1))
-        deltas = take(deltas.unflatten(1, (-1, 4)), classes[:, None])
+    deltas = deltas_for(head, deltas, labels.where(is_positive, logits[:, :-1].argmax(1)))
     deltas, count = deltas.reshape_as(sample.boxes), is_real.sum().clamp(min=1)
 
     weights, by_class = class_weights(sample, stage.train_cfg).flatten(), head.loss_cls.class_weight
@@ -94,13 +95,28 @@ def _box_losses(
     return losses, deltas
 
 
-def _box_outputs(head: Any, regions: Tensor, is_real: Tensor) -> tuple[Tensor, Tensor]:
-    if not any(map(trains_batch_norm, head.shared_convs)):
-        return head(regions)
-    rows = _convolved(head.shared_convs, regions, is_real).flatten(1)
-    for layer in head.shared_fcs:
-        rows = head.relu(layer(rows))
-    return head.fc_cls(rows), head.fc_reg(rows)
+def box_outputs(
+    roi_head: Any, number: int, stage: Stage, pyramid: Pyramid, boxes: Tensor, is_real: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return a stage's logits [B·K, classes + 1] and deltas [B·K, 4·n] for boxes [B, K, 4]."""
+    if isinstance(roi_head, ContextRoIHead):
+        boxes = roi_head.regions(number, boxes.flatten(0, 1)).view_as(boxes)
+    head, regions = stage.bbox_head, pyramid.regions(stage.bbox_roi_extractor, boxes)
+    if any(map(trains_batch_norm, head.shared_convs)):
+        rows = _convolved(head.shared_convs, regions, is_real.flatten()).flatten(1)
+        for layer in head.shared_fcs:
+            rows = head.relu(layer(rows))
+        logits, deltas = head.fc_cls(rows), head.fc_reg(rows)
+    else:
+        logits, deltas = head(regions)
+    return logits.float(), deltas.float()
+
+
+def deltas_for(head: Any, deltas: Tensor, classes: Tensor) -> Tensor:
+    """Return each box's deltas [K, 4] for one class [K], from a head's for all."""
+    if head.reg_class_agnostic:
+        return deltas
+    return take(deltas.unflatten(1, (-1, 4)), classes[:, None])[:, 0]
 
 
 def trains_batch_norm(module: nn.Module) -> bool:
@@ -123,7 +139,7 @@ def _mask_loss(stage: Stage, pyramid: Pyramid, sample: Sample, batch: PackedBatc
     boxes = sample.boxes[:, :most].where(is_positive[..., None], 0.0)
     labels = take(batch.labels, objects).where(is_positive, 0).flatten()
     regions = pyramid.regions(stage.mask_roi_extractor, boxes)
-    logits = _mask_logits(head, regions, labels, is_positive.flatten())
+    logits = mask_logits(head, regions, labels, is_positive.flatten())
 
     crops = take(batch.crops, objects).flatten(0, 1)
     sizes = batch.mask_sizes[:, None].expand(-1, boxes.shape[1], -1).flatten(0, 1)
@@ -139,7 +155,7 @@ def _mask_loss(stage: Stage, pyramid: Pyramid, sample: Sample, batch: PackedBatc
     return head.loss_mask.loss_weight * mean
 
 
-def _mask_logits(head: Any, regions: Tensor, labels: Tensor, is_real: Tensor) -> Tensor:
+def mask_logits(head: Any, regions: Tensor, labels: Tensor, is_real: Tensor) -> Tensor:
     """Return each region's logits [K, h, w] for its own class, which spares all the others'."""
     maps = _convolved(head.convs, regions, is_real)
     if head.upsample is not None:

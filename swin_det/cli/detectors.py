@@ -54,6 +54,8 @@ def add_predict(parser: ArgumentParser) -> None:
     add("--batch-size", type=flags.count, metavar="N", help=text)
     flags.add_device(parser)
     flags.add_runtime(parser)
+    flags.add_amp(parser)
+    flags.add_execution(parser)
     flags.add_max_detections(parser)
     flags.add_proposals(parser)
     add("--ids", metavar="DIR|FILE", help="take image and category ids from these labels")

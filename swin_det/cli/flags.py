@@ -3,7 +3,7 @@
 from argparse import SUPPRESS, Action, ArgumentParser, ArgumentTypeError
 from typing import Any
 
-from swin_det.constants import RUNTIMES, SCORERS, SPLITS
+from swin_det.constants import EXECUTIONS, RUNTIMES, SCORERS, SPLITS
 
 
 def add_config(parser: ArgumentParser) -> None:
@@ -51,6 +51,19 @@ def add_proposals(parser: ArgumentParser) -> None:
 def add_runtime(parser: ArgumentParser) -> None:
     text = f"what runs an exported file; default: {RUNTIMES[0]}"
     parser.add_argument("--runtime", choices=RUNTIMES, help=text)
+
+
+def add_amp(parser: ArgumentParser) -> None:
+    text = "mixed precision: bf16, or fp16 on a GPU without it"
+    parser.add_argument("--amp", action="store_true", help=text)
+
+
+def add_execution(parser: ArgumentParser) -> None:
+    text = (
+        "stock: mmdet's own heads; batched: heads of fixed shapes; graphed: those in CUDA graphs; "
+        "default: auto, the fastest that the device and the model allow"
+    )
+    parser.add_argument("--execution", choices=EXECUTIONS, default="auto", help=text)
 
 
 def add_split(parser: ArgumentParser) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from swin_det.cli import flags
 from swin_det.cli.printing import print_scores
-from swin_det.constants import EXECUTIONS, LOGGERS
+from swin_det.constants import LOGGERS
 from swin_det.errors import InputError, RunError, printable
 
 
@@ -58,11 +58,7 @@ def add_train(parser: ArgumentParser) -> None:
     add("--auto-scale-lr", action="store_true", help=text)
     text = "mixed precision: bf16, or fp16 on a GPU without it; default: for R-CNN configs on a GPU"
     add("--amp", action=BooleanOptionalAction, help=text)
-    text = (
-        "stock: mmdet's own heads; batched: a step of fixed shapes; graphed: that step in CUDA "
-        "graphs; default: auto, the fastest that the device and the model allow"
-    )
-    add("--execution", choices=EXECUTIONS, default="auto", help=text)
+    flags.add_execution(parser)
 
 
 def run_train(resume: bool | str, **options: Any) -> None:
@@ -83,8 +79,8 @@ def add_test(parser: ArgumentParser) -> None:
     flags.add_tta(parser)
     flags.add_proposals(parser)
     flags.add_runtime(parser)
-    text = "mixed precision: fp16 on a GPU, bf16 on a CPU"
-    parser.add_argument("--amp", action="store_true", help=text)
+    flags.add_amp(parser)
+    flags.add_execution(parser)
     parser.add_argument("--show-dir", metavar="DIR", help="draw ground truth beside predictions")
     parser.add_argument("--out", metavar="FILE.pkl", help="save the predictions as mmdet does")
 

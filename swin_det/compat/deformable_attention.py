@@ -1,7 +1,4 @@
-"""Put our deformable attention in place of the torch version that mmcv's layer falls back on.
-
-The layer calls a compiled mmcv's CUDA kernel itself, so that kernel keeps precedence.
-"""
+"""Put our deformable attention in place of mmcv's, on every device and beside a compiled mmcv."""
 
 from collections.abc import Sequence
 from functools import wraps
@@ -13,11 +10,12 @@ from torch import Tensor
 from swin_det.ops.deformable import deformable_attention
 
 
-def replace_torch_version(module: Any) -> None:
-    """`module` is `mmcv.ops.multi_scale_deform_attn`. mmcv's function stays as `__wrapped__`."""
-    mmcvs = module.multi_scale_deformable_attn_pytorch
+def replace_mmcvs(module: Any) -> None:
+    """`module` is `mmcv.ops.multi_scale_deform_attn`. mmcv's functions stay as `__wrapped__`."""
+    in_torch = module.multi_scale_deformable_attn_pytorch
+    compiled = module.MultiScaleDeformableAttnFunction.apply
 
-    @wraps(mmcvs)
+    @wraps(in_torch)
     def attend(
         value: Tensor,
         value_spatial_shapes: Tensor | Sequence[Sequence[int]],
@@ -25,14 +23,18 @@ def replace_torch_version(module: Any) -> None:
         attention_weights: Tensor,
     ) -> Tensor:
         is_recorded = torch.compiler.is_compiling() or torch.jit.is_tracing()
-        if is_recorded or value.device.type not in ("cpu", "cuda") or not attention_weights.numel():
-            return mmcvs(value, value_spatial_shapes, sampling_locations, attention_weights)
-        sizes = [
-            (height, width) for height, width in torch.as_tensor(value_spatial_shapes).tolist()
-        ]
-        output = deformable_attention(value, sizes, sampling_locations, attention_weights)
-        if torch.is_autocast_enabled(value.device.type):  # which runs `grid_sample` in fp32
-            return output
-        return output.to(torch.promote_types(value.dtype, attention_weights.dtype))
+        is_known_device = value.is_cpu or value.is_cuda
+        if is_recorded or not is_known_device or not attention_weights.numel():
+            return in_torch(value, value_spatial_shapes, sampling_locations, attention_weights)
+        return deformable_attention(
+            value, value_spatial_shapes, sampling_locations, attention_weights
+        )
+
+    # mmcv's layer sends CUDA tensors here. Its own function rounds the places to the values' dtype.
+    @wraps(compiled)
+    def attend_on_gpu(value: Tensor, sizes: Tensor, starts: Tensor, *others: Any) -> Tensor:
+        locations, weights, _ = others
+        return attend(value, sizes, locations, weights)
 
     module.multi_scale_deformable_attn_pytorch = attend
+    module.MultiScaleDeformableAttnFunction.apply = staticmethod(attend_on_gpu)

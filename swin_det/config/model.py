@@ -10,7 +10,7 @@ from mmengine.dist import is_distributed
 from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import DefaultScope
 
-from swin_det.compat import mmdet_models
+from swin_det.compat import assigners, mmdet_models
 from swin_det.config.classes import set_class_count
 from swin_det.config.loading import config_errors
 from swin_det.config_dicts import nested_dicts, type_name
@@ -42,6 +42,7 @@ def build_model(model: dict[str, Any], scope: str | None = None) -> Any:
     if type_name(model.get("language_model") or {}) == "BertModel":
         mmdet_models.adapt_bert(built.language_model)
     mmdet_models.adapt_ssd(built)
+    assigners.adapt_assigners(built)
     return built
 
 

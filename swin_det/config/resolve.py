@@ -15,10 +15,15 @@ from swin_det.config.apply import apply
 from swin_det.config.classes import training_classes
 from swin_det.config.image_size import rounded_size, test_scale
 from swin_det.config.model import has_mmdets_swin
-from swin_det.config.runtime import Machine, has_mixed_precision, options_without_effect
+from swin_det.config.runtime import (
+    Machine,
+    execution_on,
+    has_mixed_precision,
+    options_without_effect,
+)
 from swin_det.config.trained import choose_start, misfit_error
 from swin_det.config_dicts import datasets_of, type_name
-from swin_det.constants import COCO_MAX_DETECTIONS, EXECUTIONS
+from swin_det.constants import COCO_MAX_DETECTIONS
 from swin_det.data.geometry import tiles
 from swin_det.data.labels.holdout import fingerprint
 from swin_det.data.labels.splits import RunData
@@ -65,7 +70,7 @@ def resolve(
     spec = _with_batches(draft, spec, data, resumed, machine)
     spec = _with_limits(draft, spec, data, notes)
     spec = _with_precision(draft, spec, checkpoint if resumed else None, machine, notes)
-    spec = _with_execution(spec, machine)
+    spec = replace(spec, execution=execution_on(machine.device, spec.execution))
     notes.warn(*options_without_effect(draft))
     return replace(spec, fuses_optimizer=machine.device in ("cpu", "cuda")), notes
 
@@ -90,20 +95,6 @@ def _with_precision(
         return spec
     notes.info("This config trains in mixed precision on a GPU. --no-amp gives fp32.")
     return replace(spec, amp=True)
-
-
-def _with_execution(spec: RunSpec, machine: Machine) -> RunSpec:
-    """Add the step that suits the device. On a GPU, "auto" is left to the built model."""
-    if spec.execution not in EXECUTIONS:
-        raise InputError(f"--execution takes {', '.join(EXECUTIONS)}, not {spec.execution!r}.")
-    if spec.execution == "graphed" and machine.device != "cuda":
-        raise InputError(
-            f"--execution graphed needs a CUDA GPU, and the device is {machine.device}. "
-            "--execution batched runs the same step without graphs."
-        )
-    if spec.execution == "auto" and machine.device != "cuda":
-        return replace(spec, execution="stock")  # a CPU would only pay for the padding
-    return spec
 
 
 def _with_data(cfg: Config, spec: RunSpec, data: RunData, notes: Notes) -> RunSpec:

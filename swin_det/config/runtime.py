@@ -7,7 +7,10 @@ from mmengine.config import Config
 
 from swin_det.config.data import PHASES, metrics_of
 from swin_det.config_dicts import nested_dicts, type_name
+from swin_det.constants import EXECUTIONS
+from swin_det.errors import InputError
 
+_DEVICES_WITH_GRAPHS = ("cuda",)
 _MOST_WORKERS_FOR_CPU, _MOST_WORKERS_FOR_GPU = 2, 8  # a CPU's steps need the cores themselves
 _OUR_HOOK, _MMENGINES_HOOK = "LastAndBestHook", "CheckpointHook"
 _MIXED_PRECISION = ("AmpOptimWrapper", "MixedPrecisionOptimWrapper")
@@ -28,6 +31,20 @@ class Machine(NamedTuple):
     def workers(self) -> int:
         most = _MOST_WORKERS_FOR_CPU if self.device == "cpu" else _MOST_WORKERS_FOR_GPU
         return min(self.cores // 2, most)
+
+
+def execution_on(device: str, asked: str) -> str:
+    """Return the `--execution` that suits the device. On a GPU, "auto" is left to the model."""
+    if asked not in EXECUTIONS:
+        raise InputError(f"--execution takes {', '.join(EXECUTIONS)}, not {asked!r}.")
+    if device in _DEVICES_WITH_GRAPHS:
+        return asked
+    if asked == "graphed":
+        raise InputError(
+            f"--execution graphed needs a CUDA GPU, and the device is {device}. "
+            "--execution batched runs the same step without graphs."
+        )
+    return "stock" if asked == "auto" else asked  # a CPU would only pay for the padding
 
 
 def set_workers(cfg: Config, workers: int) -> None:

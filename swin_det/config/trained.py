@@ -16,7 +16,7 @@ from swin_det.config.data import metrics_of
 from swin_det.config.earlier_lite import needs_plain_box_heads
 from swin_det.config.image_size import test_scale
 from swin_det.config.loading import is_config, load_config
-from swin_det.config.runtime import Machine, options_without_effect
+from swin_det.config.runtime import Machine, execution_on, options_without_effect
 from swin_det.config.saved import testing_config, vetted_config
 from swin_det.config.start import describe_misfit
 from swin_det.config.views import views_of
@@ -101,6 +101,7 @@ def resolve_testing(
         data=data.locations,
         load_from=checkpoint.source,
         workers=machine.workers,
+        execution=execution_on(machine.device, flags.execution),
     )
     if data.given and not checkpoint.classes:
         spec = replace(spec, classes=data.given["test"].annotations.classes)

@@ -9,7 +9,7 @@ import torch
 from swin_det import __version__
 from swin_det.compat import mmcv_ops
 from swin_det.constants import CONFIGS
-from swin_det.ops import backends
+from swin_det.ops import backends, kernels
 
 _NEEDED = ("torch", "torchvision", "mmdet", "mmengine", "mmcv", "cv2", "pycocotools")
 _OPTIONAL = (
@@ -49,5 +49,15 @@ def doctor() -> dict[str, str]:
         facts[device] = f"{description}; attention back end: {backend}"
     if not torch.cuda.is_available():
         facts["cuda"] = "no GPU found" if torch.version.cuda else "this torch is built without it"
+    facts["fast path"] = _fast_path()
     ops = "from torchvision and torch" if mmcv_ops.is_supplied() else "from the compiled mmcv"
     return facts | {"mmcv's ops": ops, "configs": str(CONFIGS)}
+
+
+def _fast_path() -> str:
+    """Return whether `--execution auto` gives fused blocks, batched heads and graphs."""
+    if not torch.cuda.is_available():
+        return "off, as it needs a CUDA GPU"
+    if reason := kernels.unavailable_reason(torch.device("cuda", torch.cuda.current_device())):
+        return f"off ({reason})"
+    return "on: fused blocks, batched R-CNN heads and CUDA graphs"

@@ -20,7 +20,7 @@ from swin_det.engine.exported import evaluate_file
 from swin_det.engine.outcome import Outcome, facts_of, save_results
 from swin_det.engine.process import lock_work_dir, running_on, this_machine
 from swin_det.engine.runner import SwinDetRunner
-from swin_det.engine.scoring_loops import DumpResults
+from swin_det.engine.scoring_loops import DumpResults, ScoringLoop
 from swin_det.errors import InputError
 from swin_det.evaluation.coco import Metrics
 from swin_det.evaluation.matches import find_mistakes
@@ -52,6 +52,7 @@ def evaluate(
     show_dir: str | Path | None = None,
     out: str | Path | None = None,
     amp: bool = False,
+    execution: str = "auto",
     scorer: str | None = None,
     max_detections: int | None = None,
     proposals: int | None = None,
@@ -80,7 +81,8 @@ def evaluate(
         work_dir: The folder for the scores and the report. Default: under `work_dirs/`.
         show_dir: A folder in which to draw the labels beside the predictions of every image.
         out: A `.pkl` file in which to save the predictions as mmdet does.
-        amp: Whether to use mixed precision, which is fp16 on a GPU and bf16 on a CPU.
+        amp: Whether to use mixed precision, which is bf16, or fp16 on a GPU that lacks it.
+        execution: How the model runs, as in `train`. It does not change the scores.
         scorer: What computes AP: `"pycocotools"`, the default, or `"hotcoco"`.
         max_detections: The most objects to keep and to score in one image.
         proposals: The number of boxes that the RPN passes on. Fewer are quicker.
@@ -119,13 +121,14 @@ def evaluate(
         tta=tta,
         batch_size=batch_size,
         amp=amp,
+        execution=None if execution == "auto" else execution,
         scorer=scorer,
         max_detections=max_detections,
         proposals=proposals,
     )
     if is_onnx(checkpoint):
         of_torch = dict(config=config, out=out, amp=amp, cfg_options=cfg_options, tta=tta)
-        of_torch["launcher"] = launcher != "none"
+        of_torch |= dict(launcher=launcher != "none", execution=execution != "auto")
         if given := next((key for key, value in of_torch.items() if value), None):
             name = "A config" if given == "config" else f"--{given.replace('_', '-')}"
             raise InputError(f"{name} goes with a checkpoint, and {checkpoint} is an ONNX file.")
@@ -174,7 +177,8 @@ def _run(
             folder.mkdir(parents=True, exist_ok=True)
     if out is not None:
         runner.test_evaluator.metrics.append(DumpResults(str(out), collect_device="gpu"))
-    with fp32_predictions(runner.model) if runner.spec.amp else nullcontext():
+    has_own_steps = type(runner.test_loop).run_iter is not ScoringLoop.run_iter
+    with fp32_predictions(runner.model) if runner.spec.amp and has_own_steps else nullcontext():
         metrics = Outcome(without_timings(runner.test()))
     write_metrics(metrics, runner.work_dir)
     evaluation, advice, breakdown = evaluation_of(runner.test_evaluator), [], None

@@ -20,6 +20,7 @@ from mmengine.visualization import Visualizer
 from torch import nn
 from torch.utils.data import DataLoader
 
+from swin_det.batched.support import describe_obstacle
 from swin_det.compat import torch_fixes
 from swin_det.config.apply import apply
 from swin_det.config.data import lending
@@ -39,7 +40,6 @@ from swin_det.engine.message_hub import DeferringHub
 from swin_det.engine.process import describe_device
 from swin_det.engine.scoring_loops import PredictorTestLoop, PredictorValLoop, with_predictor
 from swin_det.engine.start import start_from
-from swin_det.engine.steps import describe_obstacle
 from swin_det.errors import InputError, Notes
 from swin_det.evaluation.coco import Evaluation, Metrics
 from swin_det.evaluation.error_types import Breakdown
@@ -114,7 +114,10 @@ class SwinDetRunner(Runner):
 
     def train(self) -> nn.Module:
         with self._tidying_up(), explaining_faults(TRAINING_REMEDY):
-            model = super().train()
+            try:
+                model = super().train()
+            finally:
+                self.checkpointer.finish_writing()
             self.best = self._scored_best()
             return model
 
@@ -133,6 +136,8 @@ class SwinDetRunner(Runner):
         return best and best._replace(evaluation=evaluation_of(self.val_evaluator))
 
     def call_hook(self, fn_name: str, **kwargs: Any) -> None:
+        if fn_name == "after_train":  # a hook may then read the checkpoints
+            self.checkpointer.finish_writing()
         if self._calls_hooks:
             super().call_hook(fn_name, **kwargs)
 

@@ -5,17 +5,20 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from mmengine.runner import TestLoop, ValLoop, autocast
+from mmengine.hooks import Hook
+from mmengine.runner import TestLoop, ValLoop
 from mmengine.runner.loops import _update_losses
 from mmengine.structures import InstanceData
 
 from swin_det.config_dicts import datasets_of
 from swin_det.data.geometry.cropped_mask import CroppedMask
+from swin_det.plugin.checkpointer import is_users_own
 from swin_det.plugin.loading import unwrapped
 from swin_det.predictor.augmented import AugmentedPredictor
 from swin_det.predictor.base import Options, Predictor, TiledPredictor
+from swin_det.predictor.model_view import MaskEncoder
 from swin_det.predictor.saved_model import SavedModel
-from swin_det.predictor.torch_predictor import Batch, TorchPredictor, of_equal_shapes
+from swin_det.predictor.torch_predictor import Batch, Running, TorchPredictor, of_equal_shapes
 
 from mmdet.evaluation import CocoMetric, DumpDetResults
 from mmdet.registry import LOOPS
@@ -44,6 +47,13 @@ class ScoringLoop:
     evaluator: Any
     fp16: bool
 
+    def run(self) -> Any:
+        try:
+            return super().run()  # type: ignore[misc]
+        finally:  # hooks may change the model before the next one, and training needs the memory
+            for name in ("_predictor", "_image_predictor", "_encode"):
+                vars(self).pop(name, None)
+
     @torch.no_grad()
     def run_iter(self, idx: int, data_batch: Batch) -> None:
         self.runner.call_hook(f"before_{self.phase}_iter", batch_idx=idx, data_batch=data_batch)
@@ -57,15 +67,20 @@ class ScoringLoop:
 
     def predict(self, batch: Batch) -> list[Any]:
         """Return the batch's samples with their `pred_instances`."""
-        with autocast(enabled=self.fp16):
-            if self._gets_whole_images:
-                return list(map(self._predict_whole, batch["inputs"], batch["data_samples"]))
-            # Other metrics, and mmdet's drawing, need the masks as one tensor.
-            takes_rle = all(isinstance(m, CocoMetric | DumpResults) for m in self.evaluator.metrics)
-            draws = any(getattr(hook, "draw", False) for hook in self.runner.hooks)
-            return self._predictor.predict_batch(
-                batch, _as_rle if takes_rle and not draws else None
-            )
+        if self._gets_whole_images:
+            return list(map(self._predict_whole, batch["inputs"], batch["data_samples"]))
+        return self._predictor.predict_batch(batch, self._encode)
+
+    @cached_property
+    def _encode(self) -> MaskEncoder | None:
+        """Other metrics, mmdet's drawing and a user's hooks need the masks as one tensor."""
+        takes_rle = all(isinstance(m, CocoMetric | DumpResults) for m in self.evaluator.metrics)
+        return _as_rle if takes_rle and not any(map(self._reads_masks, self.runner.hooks)) else None
+
+    def _reads_masks(self, hook: Hook) -> bool:
+        if not is_users_own(hook):
+            return bool(getattr(hook, "draw", False))
+        return f"after_{self.phase}_iter" in hook.get_triggered_stages()
 
     @cached_property
     def _dataset(self) -> dict[str, Any]:
@@ -86,7 +101,9 @@ class ScoringLoop:
         if self._gets_whole_images:
             saved = saved._replace(classes=tuple(self.dataloader.dataset.metainfo["classes"]))
             saved = saved.with_pipeline(self._dataset, self.runner.spec)
-        return TorchPredictor(saved, f"{self.phase}_step")
+        runner = self.runner
+        running = Running(runner.spec.execution, self.fp16, f"{self.phase}_step", runner.logger)
+        return TorchPredictor(saved, running)
 
     @cached_property
     def _image_predictor(self) -> Predictor:

@@ -3,25 +3,27 @@
 import logging
 from collections import deque
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from mmengine.dist import all_gather_object, get_world_size
+from mmengine.dist import all_gather_object
 from mmengine.model import MMDistributedDataParallel
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from swin_det.batched.detector import batched_losses
+from swin_det.batched.graphs import TrainingGraphs
 from swin_det.batched.packing import PACKED, PackedBatch, Packer
 from swin_det.batched.settings import settings_of
-from swin_det.batched.support import obstacle
-from swin_det.engine.graphs import Graphs
+from swin_det.batched.support import (
+    describe_graph_obstacle,
+    describe_obstacle,
+    graph_obstacle,
+    obstacle,
+)
 from swin_det.engine.update import Update, loss_scaler_of, skips_on_device, wrapper_obstacle
-from swin_det.models.bypass import is_unwatched, is_wrapped
-from swin_det.models.trunk import is_fused
 from swin_det.ops import kernels
-from swin_det.plugin.amp import autocast_dtype
+from swin_det.plugin.amp import autocast_dtype, autocast_in
 from swin_det.plugin.loading import unwrapped
 
 # What is logged of a step, and whether its update was skipped for not being finite
@@ -76,7 +78,7 @@ class BatchedStep:
         self._model, self._wrapper, self._logger = unwrapped(model), wrapper, logger
         self._device = _device_of(model)
         self._update, self._scope = Update(wrapper, self._device), _Scope(self._model)
-        self._graphs = Graphs(self._device, logger) if wants_graphs else None
+        self._graphs = TrainingGraphs(self._device, logger) if wants_graphs else None
         self._settings: list[object] = []
         self._obstacle: str | None = None
         self._graph_obstacle: str | None = None
@@ -122,15 +124,16 @@ class BatchedStep:
         packed = batch[PACKED] if PACKED in batch else Packer.of(self._model).pack(batch)
         if self._device.type == "cuda":
             packed = packed.pinned()  # which the loader has usually done
-        if self._graphs and not self._graph_obstacle:
+        values = None
+        if not self._graphs:
+            self._tell(logging.INFO, "Execution: the batched step.")
+        elif self._graph_obstacle:
+            self._tell(logging.INFO, describe_graph_obstacle(self._graph_obstacle))
+        else:
             self._tell(logging.INFO, "Execution: the batched step, in CUDA graphs.")
             state = [self._update.sums, *self._buffers]
             values = self._graphs.run(self._add_gradients, packed, state)
-        else:
-            cause = (
-                f", with no CUDA graphs because of {self._graph_obstacle}" if self._graphs else ""
-            )
-            self._tell(logging.INFO, f"Execution: the batched step{cause}.")
+        if values is None:
             values = self._add_gradients(packed.to(self._device))
         return dict(zip(self._names, values, strict=True))
 
@@ -142,17 +145,13 @@ class BatchedStep:
         aliases = {names[id(w)]: w.detach().requires_grad_() for w in self._update.weights}
 
         def work() -> Tensor:
-            with self._precision():
+            with autocast_in(autocast_dtype(self._wrapper), self._device):
                 loss, outputs = self._model.parse_losses(batched_losses(self._model, batch))
             self._update.add(loss, list(aliases.values()))
             self._names = list(outputs)
             return torch.stack(list(outputs.values())).detach()
 
         return torch.func.functional_call(self._scope, aliases, (work,))
-
-    def _precision(self) -> AbstractContextManager[Any]:
-        dtype = autocast_dtype(self._wrapper)
-        return torch.autocast(self._device.type, dtype, enabled=dtype is not None)
 
     def _by_mmdet(self, batch: Any, cause: str) -> dict[str, Tensor]:
         self._tell(logging.WARNING, describe_obstacle(cause))
@@ -178,30 +177,6 @@ class _Scope(nn.Module):
 
     def forward(self, work: Callable[[], Tensor]) -> Tensor:
         return work()
-
-
-def graph_obstacle(model: Any, device: torch.device) -> str | None:
-    """Return why a model's batched step cannot be captured, or would then go wrong."""
-    backbone, maps = model.backbone, torch.empty(0, 0, 0, 0, device=device)
-    has_sync_norm = any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
-    has_own_code = not is_unwatched(backbone) or any(map(is_wrapped, backbone.modules()))
-    saves_generator = any(
-        stage.with_cp and not all(is_fused(block, maps) for block in stage.blocks)
-        for stage in backbone.stages
-    )
-    causes = {
-        f"the lack of kernels ({kernels.unavailable_reason(device)})": not kernels.run_on(device),
-        "SyncBN across processes": has_sync_norm and get_world_size() > 1,
-        "a hook or a layer of your own in the backbone": has_own_code,
-        "with_cp on blocks that are not fused": saves_generator,
-        "deterministic algorithms": torch.are_deterministic_algorithms_enabled(),
-        "cudnn_benchmark": torch.backends.cudnn.benchmark,
-    }
-    return next((cause for cause, holds in causes.items() if holds), None)
-
-
-def describe_obstacle(cause: str) -> str:
-    return f"Execution: mmdet's heads, as the batched step does not implement {cause}."
 
 
 def make_step(

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from swin_det.compat.mmdet_models import swaps_channels
+from swin_det.data.geometry.pasting import paste_weights
 from swin_det.data.media.bit_depth import ValueRange
 from swin_det.export import heads
 from swin_det.export.backbone_graph import BackboneGraph
@@ -15,7 +16,6 @@ from swin_det.export.exportable import has_masks, plain_resize
 from swin_det.export.onnx_ops import clamped, count_to, quotient, sizes_of
 from swin_det.export.pooling import for_pooling
 from swin_det.export.resizing import Fit
-from swin_det.ops.pasting import paste_weights
 from swin_det.predictor.saved_model import SavedModel
 
 _STRIPS = 4  # all of a photo's masks at once would take four times their size, as floats
@@ -61,14 +61,13 @@ class DetectorGraph(nn.Module):
 
     def _pasted(self, masks: Tensor, boxes: Tensor, sides: Tensor) -> Tensor:
         """Lay masks [N + 1, 28, 28] over their boxes, and drop the spare: [N, H, W]."""
-        cells, strips = [int(side) for side in masks.shape[1:]], []
-        across = paste_weights(boxes[:, 0], boxes[:, 2], count_to(sides[1]), cells[1])
+        cells, strips = [torch.arange(int(side)).float() for side in masks.shape[1:]], []
+        across = paste_weights(boxes[:, 0], boxes[:, 2], count_to(sides[1]).float(), cells[1])
         wide = masks @ across.transpose(1, 2)
         height = quotient(sides[0] + (_STRIPS - 1), _STRIPS)
         for strip in range(_STRIPS):
-            down = paste_weights(
-                boxes[:, 1], boxes[:, 3], count_to(height) + strip * height, cells[0]
-            )
+            rows = (count_to(height) + strip * height).float()
+            down = paste_weights(boxes[:, 1], boxes[:, 3], rows, cells[0])
             strips.append(down @ wide >= self.model.test_cfg.rcnn.mask_thr_binary)
         return torch.cat(strips, 1)[:-1, : sides[0]]
 

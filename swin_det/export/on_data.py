@@ -67,6 +67,7 @@ def _inputs(saved: SavedModel, part: str, pixels: np.ndarray) -> Inputs:
         image = np.atleast_3d(plain_resize(saved)(dict(img=pixels))["img"])
         return dict(image=image, score=np.array(_CALIBRATION_SCORE, np.float32))
     resized: torch.Tensor = TorchPredictor(saved).packed(pixels)["inputs"]  # [C, h, w], blue first
+    resized = resized.contiguous()
     if part == "backbone":
         model: Any = saved.model
         return dict(images=model.data_preprocessor(dict(inputs=[resized]))["inputs"].numpy())

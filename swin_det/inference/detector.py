@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torchvision.ops import batched_nms
 
+from swin_det.config.runtime import execution_on
 from swin_det.constants import DEFAULT_SCORE
 from swin_det.engine.faults import explaining_faults
 from swin_det.engine.process import choose_device
@@ -21,7 +22,7 @@ from swin_det.predictor.detections import Detections
 from swin_det.predictor.onnx_predictor import OnnxPredictor, is_onnx, load_onnx, refuse_runtime
 from swin_det.predictor.pixels import ImageLike
 from swin_det.predictor.saved_model import SavedModel, load_model
-from swin_det.predictor.torch_predictor import TorchPredictor
+from swin_det.predictor.torch_predictor import Running, TorchPredictor
 
 Score = float | Literal["auto"]
 
@@ -42,16 +43,26 @@ class Detector:
         >>> found = detector.predict("photo.jpg")
     """
 
-    def __init__(self, saved: SavedModel | OnnxPredictor, device: torch.device) -> None:
+    def __init__(
+        self,
+        saved: SavedModel | OnnxPredictor,
+        device: torch.device,
+        amp: bool = False,
+        execution: str = "auto",
+    ) -> None:
         self.classes: tuple[str, ...] = saved.classes
         self.threshold: float | None = saved.threshold  # what `score="auto"` stands for
         self._reader, self._tile = saved.reader, saved.tile
         self._saved = saved
         self._predictor: Predictor
         if isinstance(saved, OnnxPredictor):
+            if amp or execution != "auto":
+                flag = "--amp" if amp else "--execution"
+                raise InputError(f"{flag} goes with a checkpoint, and this is an ONNX file.")
             self._predictor = saved
         else:
-            self._predictor = TorchPredictor(saved._replace(model=saved.model.to(device)))
+            running = Running(execution_on(device.type, execution), amp)
+            self._predictor = TorchPredictor(saved._replace(model=saved.model.to(device)), running)
 
     @classmethod
     def load(
@@ -64,6 +75,8 @@ class Detector:
         max_detections: int | None = None,
         proposals: int | None = None,
         runtime: str | None = None,
+        amp: bool = False,
+        execution: str = "auto",
     ) -> "Detector":
         """Load a detector.
 
@@ -75,6 +88,9 @@ class Detector:
             max_detections: The most objects to find in one image or tile.
             proposals: The number of boxes that the RPN passes on. Fewer are quicker.
             runtime: What runs an ONNX file: `"onnxruntime"`, the default, or `"openvino"`.
+            amp: Whether to use mixed precision, which is bf16, or fp16 on a GPU that lacks it.
+            execution: How the model runs: `"stock"`, `"batched"`, `"graphed"`, or `"auto"` for
+                the fastest that is possible. It does not change the results.
 
         Returns:
             The detector, ready to predict.
@@ -82,9 +98,10 @@ class Detector:
         Example:
             >>> detector = Detector.load("run/best.pth", device="cpu", max_detections=300)
         """
-        return cls(
-            *load_saved(checkpoint, device, image_size, config, runtime, max_detections, proposals)
+        saved, chosen = load_saved(
+            checkpoint, device, image_size, config, runtime, max_detections, proposals
         )
+        return cls(saved, chosen, amp, execution)
 
     def predict(
         self,

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from swin_det.data.media.files import find_media, is_video
-from swin_det.data.media.video import read_frames
 from swin_det.errors import InputError
 from swin_det.predictor.pixels import ImageLike, PixelReader, is_one_image
 
@@ -44,6 +43,8 @@ def read_each(
 
 def _in_file(path: Path, reader: PixelReader) -> Iterator[Photo]:
     if is_video(path):
+        from swin_det.data.media.video import read_frames  # PyAV is slow to import
+
         for number, frame in enumerate(read_frames(path)):
             yield Photo(reader.read(frame.pixels), path, number)
     else:

@@ -71,6 +71,8 @@ def nms(boxes: Tensor, is_box: Tensor, threshold: float) -> Tensor:
     for corners, kept in zip(boxes, is_kept, strict=True):
         for first in range(0, len(corners), _NMS_TILE):
             tile, flags = corners[first : first + _NMS_TILE], kept[first : first + _NMS_TILE]
+            if not flags.any():
+                continue
             is_free = flags & ~suppresses(corners[:first][kept[:first]], tile).any(0)
             within = suppresses(tile, tile).triu(1)
             # Each round settles at least one more box, and usually all.

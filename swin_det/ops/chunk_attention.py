@@ -6,13 +6,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from swin_det.ops.attention_choice import without_cudnn_attention
 from swin_det.ops.first_order import first_order_only
 from swin_det.ops.windows import Chunk
-
-# Not cuDNN's, which builds a plan for each number of windows.
-_CUDA_KERNELS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def attend(
@@ -49,7 +46,7 @@ def fused_attention(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float, dropout: float
 ) -> Tensor:
     """torch's attention, over [windows, heads, N, C / heads]."""
-    with sdpa_kernel(_CUDA_KERNELS) if query.is_cuda else nullcontext():
+    with without_cudnn_attention() if query.is_cuda else nullcontext():
         return F.scaled_dot_product_attention(query, key, value, bias, dropout, scale=scale)
 
 

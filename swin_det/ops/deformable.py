@@ -1,4 +1,4 @@
-"""Multi-scale deformable attention, as weighted sums of rows of the value maps.
+"""Multi-scale deformable attention: a kernel where Triton runs, and else weighted sums of rows.
 
 A sample is bilinear, so it is four rows with a weight each, and `embedding_bag` sums them without
 storing any. Each map gets a border of zeros, which stands for every point outside it.
@@ -14,6 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from swin_det.ops.first_order import first_order_only
+from swin_det.ops.kernels import with_kernel
+from swin_det.ops.uploads import upload
 from swin_det.ops.windows import Pair
 
 _CPU_CHUNK_SAMPLES = 2**17  # their temporaries stay in cache
@@ -21,20 +23,20 @@ _GPU_CHUNK_SAMPLES = 2**23
 
 
 def deformable_attention(
-    value: Tensor, sizes: Sequence[Pair], locations: Tensor, weights: Tensor
+    value: Tensor, sizes: Tensor | Sequence[Sequence[int]], locations: Tensor, weights: Tensor
 ) -> Tensor:
     """Sample each head's maps at each query's points, and sum the samples by their weights.
 
     Args:
         value: [B, pixels of all levels, heads, D].
-        sizes: Each level's height and width.
+        sizes: Each level's height and width [levels, 2], on the host or the device.
         locations: [B, Q, heads, levels, points, 2]: x and y, from 0 to 1 across a map.
         weights: [B, Q, heads, levels, points].
 
     Returns:
-        [B, Q, heads·D], in fp32 unless `value` is wider. Both passes are deterministic.
+        [B, Q, heads·D], summed in fp32 at least, and returned in the dtype of `value`.
     """
-    return _Attention.apply(value, tuple(sizes), locations, weights)
+    return _Attention.apply(value, upload(sizes, value.device), locations, weights)
 
 
 class _Table:
@@ -150,48 +152,62 @@ def _bag_starts(indices: Tensor, heads: int) -> Tensor:
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, value: Tensor, sizes: Sequence[Pair], locations: Tensor, weights: Tensor
-    ) -> Tensor:
-        ctx.save_for_backward(value, locations, weights)
-        ctx.table = table = _Table(value, sizes, points=weights.shape[4])
-        rows = table.rows_of(value)
-        output = rows.new_empty(*weights.shape[:2], table.heads * table.width)
-        for queries in _chunks(weights):
-            samples = _Samples.at(locations[:, queries], table)
-            shares = samples.corner_weights(weights[:, queries].flatten(2).to(table.dtype))
-            starts, target = _bag_starts(samples.upper, table.heads), output[:, queries]
-            first, second, third, fourth = (
-                _sums(source, indices, starts, share).view_as(target)
-                for (indices, source), share in zip(samples.corners(rows), shares, strict=True)
-            )
-            torch.add(first.add_(second).add_(third), fourth, out=target)
-        return output
+    def forward(ctx: Any, *inputs: Tensor) -> Tensor:
+        ctx.save_for_backward(*inputs)
+        function: Any = attend
+        return (function.__wrapped__ if inputs[0].dtype == torch.float64 else function)(*inputs)
 
     @staticmethod
     @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        value, locations, weights = ctx.saved_tensors
-        table, grad = ctx.table, grad.to(ctx.table.dtype)
-        rows = table.rows_of(value)
-        grad_locations = rows.new_empty(locations.shape)
-        grad_weights = rows.new_empty(weights.shape)
-        # [B, Q, heads·levels·points], and that with the four corners' weights
-        upper = weights.new_empty(weights.flatten(2).shape, dtype=table.index_type)
-        shares = rows.new_empty(*upper.shape, 4)
-        for queries in _chunks(weights):
-            samples = _Samples.at(locations[:, queries], table)
-            own_weights = weights[:, queries].flatten(2).to(table.dtype)
-            upper[:, queries] = samples.upper
-            shares[:, queries] = torch.stack(samples.corner_weights(own_weights), -1)
-            slopes, sampled = _sample_gradients(grad[:, queries], rows, samples, table)
-            grad_weights.flatten(2)[:, queries] = sampled
-            by_place = torch.stack([each.mul_(own_weights) for each in slopes], -1).flatten(2)
-            grad_locations.flatten(2)[:, queries] = by_place.mul_(samples.steepness(table))
-        grad_value = None
-        if ctx.needs_input_grad[0]:
-            grad_value = _value_gradient(grad, upper, shares, table)
-        return grad_value, None, grad_locations, grad_weights
+        function: Any = attend_gradients
+        # The kernel adds in fp32, and in any order.
+        if grad.dtype == torch.float64 or torch.are_deterministic_algorithms_enabled():
+            function = function.__wrapped__
+        grad_value, *others = function(grad, *ctx.saved_tensors)
+        return grad_value, None, *others
+
+
+@with_kernel
+def attend(value: Tensor, sizes: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
+    """Compute `deformable_attention`, outside autograd."""
+    table = _Table(value, sizes.tolist(), points=weights.shape[4])
+    rows = table.rows_of(value)
+    output = rows.new_empty(*weights.shape[:2], table.heads * table.width)
+    for queries in _chunks(weights):
+        samples = _Samples.at(locations[:, queries], table)
+        shares = samples.corner_weights(weights[:, queries].flatten(2).to(table.dtype))
+        starts, target = _bag_starts(samples.upper, table.heads), output[:, queries]
+        first, second, third, fourth = (
+            _sums(source, indices, starts, share).view_as(target)
+            for (indices, source), share in zip(samples.corners(rows), shares, strict=True)
+        )
+        torch.add(first.add_(second).add_(third), fourth, out=target)
+    return output.to(value.dtype)
+
+
+@with_kernel
+def attend_gradients(
+    grad: Tensor, value: Tensor, sizes: Tensor, locations: Tensor, weights: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the gradients of the value, the locations and the weights, in fp32 at least."""
+    table = _Table(value, sizes.tolist(), points=weights.shape[4])
+    rows, grad = table.rows_of(value), grad.to(table.dtype)
+    grad_locations = rows.new_empty(locations.shape)
+    grad_weights = rows.new_empty(weights.shape)
+    # [B, Q, heads·levels·points], and that with the four corners' weights
+    upper = weights.new_empty(weights.flatten(2).shape, dtype=table.index_type)
+    shares = rows.new_empty(*upper.shape, 4)
+    for queries in _chunks(weights):
+        samples = _Samples.at(locations[:, queries], table)
+        own_weights = weights[:, queries].flatten(2).to(table.dtype)
+        upper[:, queries] = samples.upper
+        shares[:, queries] = torch.stack(samples.corner_weights(own_weights), -1)
+        slopes, sampled = _sample_gradients(grad[:, queries], rows, samples, table)
+        grad_weights.flatten(2)[:, queries] = sampled
+        by_place = torch.stack([each.mul_(own_weights) for each in slopes], -1).flatten(2)
+        grad_locations.flatten(2)[:, queries] = by_place.mul_(samples.steepness(table))
+    return _value_gradient(grad, upper, shares, table), grad_locations, grad_weights
 
 
 def _sample_gradients(

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -26,17 +26,34 @@ def fp32_predictions(model: nn.Module) -> Iterator[None]:
     """
     with ExitStack() as hooks:
         for name, module in model.named_modules():
-            if _PREDICTS.search(name) or type(module).__name__.endswith("Head"):
-                hooks.enter_context(module.register_forward_hook(_widen))
+            if gives_predictions(name, module):
+                hooks.enter_context(module.register_forward_hook(widen))
         yield
 
 
-def _widen(module: nn.Module, inputs: Any, outputs: Any) -> Any:
+def gives_predictions(name: str, module: nn.Module) -> bool:
+    return bool(_PREDICTS.search(name)) or type(module).__name__.endswith("Head")
+
+
+def widen(module: nn.Module, inputs: Any, outputs: Any) -> Any:
+    """A forward hook that makes 16-bit outputs fp32."""
     return apply_to(outputs, _is_16_bit, torch.Tensor.float)
 
 
 def _is_16_bit(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.dtype in (torch.float16, torch.bfloat16)
+
+
+def mixed_dtype(device: torch.device) -> torch.dtype:
+    """Return the dtype of `--amp` on this device."""
+    if device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.float16
+    return torch.bfloat16
+
+
+def autocast_in(dtype: torch.dtype | None, device: torch.device) -> AbstractContextManager[Any]:
+    """With no dtype, leave the precision as the caller has set it."""
+    return torch.autocast(device.type, dtype) if dtype else nullcontext()
 
 
 class _ScaledWrapper(AmpOptimWrapper):
@@ -76,6 +93,6 @@ def build_wrapper(**options: Any) -> OptimWrapper:
     others = {key: value for key, value in options.items() if key not in ("dtype", "loss_scale")}
     if get_device() != "cuda":
         return _Bf16Wrapper(**others)
-    if len(others) == len(options) and torch.cuda.is_bf16_supported(including_emulation=False):
+    if len(others) == len(options) and mixed_dtype(torch.device("cuda")) == torch.bfloat16:
         return _Bf16Wrapper(**options)
     return _ScaledWrapper(**options)

@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Mapping
+from functools import partial
+from itertools import dropwhile
 from os.path import expanduser
 from pathlib import Path
 from tempfile import mkdtemp
@@ -17,6 +19,7 @@ from swin_det.errors import InputError
 from swin_det.evaluation.coco import Evaluation
 from swin_det.evaluation.matches import find_mistakes
 from swin_det.files import replacing
+from swin_det.plugin.background import BackgroundWriter
 from swin_det.plugin.loading import load_every_weight, unwrapped
 from swin_det.plugin.metric import evaluation_of
 from swin_det.plugin.param_groups import equal_groups, merge_groups
@@ -81,6 +84,7 @@ class Checkpointer(Hook):
         self._resumed_from: Path | None = None  # nor does it tell this
         self._saved_step: int | None = None  # None outside a training run
         self._is_due = False
+        self._writer = BackgroundWriter()
 
     @staticmethod
     def find_resumed(work_dir: Path, source: str | Path | None = None) -> Checkpoint | None:
@@ -115,6 +119,7 @@ class Checkpointer(Hook):
         self._take_over_folder(runner)
 
     def after_train_iter(self, runner: Runner, *args: Any, **kwargs: Any) -> None:
+        self._writer.raise_if_failed()
         self._extra.after_train_iter(runner, *args, **kwargs)
         due = self.every_n_train_iters(runner, self.interval) or self.is_last_train_iter(runner)
         self._is_due |= due and not self.by_epoch
@@ -140,6 +145,10 @@ class Checkpointer(Hook):
     def after_train(self, runner: Runner) -> None:
         self._extra.after_train(runner)
 
+    def finish_writing(self) -> None:
+        """Wait until every checkpoint is on disk."""
+        self._writer.finish()
+
     def save_last(self, runner: Runner, epoch: int, step: int) -> None:
         """Write `last.pth`, unless a config's own hook has taken over. Call in every process."""
         if self._saved_step is not None:
@@ -157,7 +166,8 @@ class Checkpointer(Hook):
             state = {
                 k: v for k, v in _training_state(runner).items() if k in {*parts, "message_hub"}
             }
-            _save(runner, self._model_contents(runner, epoch, step) | state, path)
+            self._save(runner, self._model_contents(runner, epoch, step) | state, path)
+            self.finish_writing()  # mmengine's hook goes on to remove, rename or publish files
 
     def load_best(self, runner: Runner) -> None:
         """Put the weights of `best.pth` into the model. Call in every process."""
@@ -209,7 +219,7 @@ class Checkpointer(Hook):
             self.best = Best(runner.iter, metrics, evaluation)
             meta = dict(metrics=metrics, **threshold)
             contents = self._model_contents(runner, runner.epoch, runner.iter, **meta)
-            _save(runner, contents, Path(runner.work_dir, BEST))
+            self._save(runner, contents, Path(runner.work_dir, BEST))
             for name in _RESULTS_OF_BEST:  # a run that had ended, and goes on, has the old one's
                 Path(runner.work_dir, name).unlink(missing_ok=True)
         if is_final and threshold:  # `last.pth` was written before its threshold was known
@@ -217,14 +227,18 @@ class Checkpointer(Hook):
 
     @master_only
     def _write_last(self, runner: Runner, epoch: int, step: int, **meta: Any) -> None:
-        path, contents = (
-            Path(runner.work_dir, LAST),
-            self._model_contents(runner, epoch, step, **meta),
-        )
-        _save(runner, contents | _training_state(runner), path)
-        # mmengine's own runner finds the file to resume from through this one.
-        with replacing(path.with_name("last_checkpoint")) as file:
-            file.write(str(path).encode())
+        contents = self._model_contents(runner, epoch, step, **meta) | _training_state(runner)
+        self._save(runner, contents, Path(runner.work_dir, LAST))
+
+    def _save(self, runner: Runner, contents: dict[str, Any], path: Path) -> None:
+        """Write a copy in the background, unless something may want the file at once."""
+        runner.call_hook("before_save_checkpoint", checkpoint=contents)
+        later_hooks = dropwhile(lambda hook: hook is not self, runner.hooks)
+        if self._spec is None or any(map(is_users_own, later_hooks)):
+            _write(runner, contents, path)
+            return
+        self._writer.make_room()
+        self._writer.submit(partial(_write, runner, plain(contents, copies=True), path))
 
     def _model_contents(self, runner: Runner, epoch: int, step: int, **meta: Any) -> dict[str, Any]:
         meta |= dict(
@@ -288,7 +302,13 @@ def _training_state(runner: Runner) -> dict[str, Any]:
     )
 
 
-def _save(runner: Runner, contents: dict[str, Any], path: Path) -> None:
-    runner.call_hook("before_save_checkpoint", checkpoint=contents)
+def _write(runner: Runner, contents: dict[str, Any], path: Path) -> None:
     write_checkpoint(contents, path)
+    if path.name == LAST:  # mmengine's own runner finds the file to resume from through this one
+        with replacing(path.with_name("last_checkpoint")) as file:
+            file.write(str(path).encode())
     runner.logger.info(f"Saved {path}")
+
+
+def is_users_own(hook: Hook) -> bool:
+    return type(hook).__module__.partition(".")[0] not in ("mmengine", "mmdet", "swin_det")

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 from swin_det.models.bypass import is_unwatched, staying_channels_last
 from swin_det.models.trunk import SwinTrunk
+from swin_det.ops.uploads import without_waiting
 from swin_det.ops.winograd import MIN_CHANNELS
-from swin_det.plugin import fast_heads, fast_transformers
+from swin_det.plugin import fast_dino, fast_heads, fast_mask2former, fast_transformers
 from swin_det.plugin.box_head import ContextRoIHead, EdgeBBoxHead
 from swin_det.plugin.fast_layers import AcceleratedConv2d, faster_linear_layers, is_plain_fp32
 from swin_det.plugin.mask_head import FewClassMaskHead
@@ -39,7 +40,10 @@ _FAST_FORMS = {
     kind: getattr(module, PREFIX + kind.__name__)
     for module, kinds in (
         (fast_heads, (models.RPNHead, models.SingleRoIExtractor, *BOX_HEADS, *_MASK_HEADS)),
-        (fast_transformers, (FFN, models.Mask2FormerHead, models.MaskFormerFusionHead)),
+        (fast_transformers, (FFN, nn.MultiheadAttention, models.MaskFormerFusionHead)),
+        (fast_transformers, (models.DetDataPreprocessor, models.MSDeformAttnPixelDecoder)),
+        (fast_dino, (models.DINOHead, models.CdnQueryGenerator)),
+        (fast_mask2former, (models.Mask2FormerHead,)),
     )
     for kind in kinds
 }
@@ -141,6 +145,10 @@ class AcceleratedDINO(_AcceleratedTransformer, models.DINO):
     def forward_transformer(self, img_feats: Sequence[Tensor], *others: Any, **options: Any) -> Any:
         with faster_linear_layers(img_feats[0]):
             return super().forward_transformer(img_feats, *others, **options)
+
+    def pre_transformer(self, mlvl_feats: Sequence[Tensor], *others: Any, **options: Any) -> Any:
+        with without_waiting(mlvl_feats[0].device):
+            return super().pre_transformer(mlvl_feats, *others, **options)
 
 
 @MODELS.register_module()

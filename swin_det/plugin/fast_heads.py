@@ -7,7 +7,6 @@ under a compiler, tracer or hook, each runs mmdet's own code.
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 import torchvision
@@ -28,7 +27,7 @@ from swin_det.plugin.fast_layers import (
     in_layout_of,
     is_plain_fp32,
 )
-from swin_det.plugin.mask_head import FewClassMaskHead, pasted_masks
+from swin_det.plugin.mask_head import FewClassMaskHead, pasted_masks, whole_masks
 
 from mmcv import ops
 from mmcv.cnn import ConvModule
@@ -182,12 +181,7 @@ class _FastMasks:
         masks = pasted_masks(self, call) if is_plain_fp32(call["bboxes"]) else None
         if masks is None:
             return super()._predict_by_feat_single(**call)  # type: ignore[misc]
-        # numpy's zeros cost nothing until they are written to.
-        shape = (len(call["bboxes"]), *call["img_meta"]["ori_shape"][:2])
-        canvas = torch.from_numpy(np.zeros(shape, bool))
-        for whole, (mask, left, top) in zip(canvas, masks, strict=True):
-            whole[top : top + len(mask), left : left + mask.shape[1]] = mask
-        return canvas
+        return whole_masks(masks, len(call["bboxes"]), *call["img_meta"]["ori_shape"][:2])
 
     def get_targets(
         self, sampling_results: Any, batch_gt_instances: Any, rcnn_train_cfg: Any

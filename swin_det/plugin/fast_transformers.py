@@ -1,17 +1,19 @@
-"""The slow parts of DINO and Mask2Former, computed faster on a CPU. See `fast_heads.py`."""
+"""The slow layers of DINO and Mask2Former, computed faster. See `fast_heads.py`."""
 
 from math import ceil
 from typing import Any
 
 import torch
 from mmengine.structures import InstanceData
-from torch import Tensor
+from torch import Tensor, nn
 
-from swin_det.models.bypass import is_unwatched
-from swin_det.plugin.fast_layers import faster_linear_layers, is_plain_fp32
+from swin_det.models.bypass import has_global_hooks, is_unwatched, is_wrapped
+from swin_det.ops.attention_choice import without_cudnn_attention
+from swin_det.ops.uploads import without_waiting
+from swin_det.plugin.fast_layers import is_plain_fp32
 
 from mmcv.cnn.bricks.transformer import FFN
-from mmdet.models import Mask2FormerHead, MaskFormerFusionHead
+from mmdet.models import DetDataPreprocessor, MaskFormerFusionHead, MSDeformAttnPixelDecoder
 from mmdet.structures.mask import mask2bbox
 
 _HIDDEN_VALUES = 2**21  # of a chunk of tokens, which should stay in cache
@@ -32,10 +34,27 @@ class AcceleratedFFN(FFN):
         return self.training and any(rates)
 
 
-class AcceleratedMask2FormerHead(Mask2FormerHead):
-    def forward(self, x: list[Tensor], batch_data_samples: Any) -> Any:  # mmdet's names
-        with faster_linear_layers(x[0]):
-            return super().forward(x, batch_data_samples)
+class AcceleratedMultiheadAttention(nn.MultiheadAttention):
+    def forward(self, *args: Any, **options: Any) -> Any:
+        """mmcv's layer asks for the attention weights and drops them. Without them, attention is
+        one fused kernel."""
+        is_watched = is_wrapped(self) or has_global_hooks()
+        if args or "need_weights" in options or is_watched or (self.training and self.dropout):
+            return super().forward(*args, **options)
+        with without_cudnn_attention():
+            return super().forward(**options, need_weights=False)
+
+
+class AcceleratedDetDataPreprocessor(DetDataPreprocessor):
+    def forward(self, data: Any, training: bool = False) -> Any:
+        with without_waiting(self.device):
+            return super().forward(data, training)
+
+
+class AcceleratedMSDeformAttnPixelDecoder(MSDeformAttnPixelDecoder):
+    def forward(self, feats: list[Tensor]) -> Any:  # mmdet's name
+        with without_waiting(feats[0].device):
+            return super().forward(feats)
 
 
 class AcceleratedMaskFormerFusionHead(MaskFormerFusionHead):

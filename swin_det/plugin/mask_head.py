@@ -1,12 +1,14 @@
 """mmdet's mask head, fitted to small sets of one's own."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from swin_det.ops.pasting import paste_in_box
+from swin_det.data.geometry.cropped_mask import CroppedMask
+from swin_det.data.geometry.pasting import masks_in_boxes
 
 from mmdet.models.roi_heads.mask_heads import FCNMaskHead
 from mmdet.registry import MODELS
@@ -52,11 +54,9 @@ class FewClassMaskHead(FCNMaskHead):
         return dict(loss_mask=dict(loss_mask=loss), mask_targets=targets)
 
 
-def pasted_masks(
-    head: FCNMaskHead, call: Mapping[str, Any]
-) -> Iterator[tuple[Tensor, int, int]] | None:
-    """The masks that `_predict_by_feat_single(**call)` gives, each within its box only and with its
-    left and top. None for the options that mmdet's own method must take."""
+def pasted_masks(head: FCNMaskHead, call: Mapping[str, Any]) -> Iterator[CroppedMask] | None:
+    """Return the masks that `_predict_by_feat_single(**call)` gives, each cropped. None is for the
+    options that mmdet's own method must take."""
     boxes, meta, threshold = call["bboxes"], call["img_meta"], call["rcnn_test_cfg"].mask_thr_binary
     if threshold <= 0 or not call.get("rescale"):
         return None
@@ -64,5 +64,29 @@ def pasted_masks(
     masks = torch.as_tensor(call["mask_preds"], device=boxes.device)
     masks = masks[torch.arange(len(boxes)), call["labels"] * (not head.class_agnostic)].float()
     masks = masks if call.get("activate_map") else masks.sigmoid()  # [N, 28, 28]
-    pasted = (paste_in_box(*pair, meta["ori_shape"][:2]) for pair in zip(masks, boxes, strict=True))
-    return ((values >= threshold, left, top) for values, left, top in pasted)
+    on_host = masks.numpy(force=True), boxes.float().numpy(force=True)
+    return masks_in_boxes(*on_host, meta["ori_shape"][:2], threshold)
+
+
+def whole_masks(masks: Iterable[CroppedMask], count: int, height: int, width: int) -> Tensor:
+    """Return the masks in mmdet's form, [count, height, width]."""
+    canvas = np.zeros((count, height, width), bool)  # which costs nothing until it is written to
+    for whole, mask in zip(canvas, masks, strict=True):
+        left, top, right, bottom = mask.box
+        whole[top:bottom, left:right] = mask.pixels
+    return torch.from_numpy(canvas)
+
+
+def cropped_masks(masks: Tensor) -> Iterator[CroppedMask]:
+    """Crop masks [N, height, width] where they are, so that only the crops leave a GPU."""
+    rows, columns = (masks.any(axis).numpy(force=True) for axis in (2, 1))
+    for mask, is_row, is_column in zip(masks, rows, columns, strict=True):
+        top, left = int(is_row.argmax()), int(is_column.argmax())
+        if not is_row[top]:
+            yield CroppedMask.of(np.zeros((0, 0), bool))
+            continue
+        bottom, right = (
+            len(is_row) - is_row[::-1].argmax(),
+            len(is_column) - is_column[::-1].argmax(),
+        )
+        yield CroppedMask(mask[top:bottom, left:right].numpy(force=True).astype(bool), left, top)

@@ -4,6 +4,7 @@ mmdet's heads take their settings from an attribute, and not as arguments. A vie
 of the modules on the way to those heads. The model itself never changes, so threads can share it.
 """
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from copy import copy
 from functools import cache
@@ -12,6 +13,7 @@ from typing import Any
 from torch import nn
 
 from swin_det.data.geometry.cropped_mask import CroppedMask
+from swin_det.plugin.amp import gives_predictions, widen
 from swin_det.plugin.mask_head import pasted_masks
 
 from mmdet.models.roi_heads.mask_heads import FCNMaskHead
@@ -21,23 +23,36 @@ MaskEncoder = Callable[[Iterator[CroppedMask], int, int], list[Any]]
 # From a head's `test_cfg` to the one to predict with
 SettingsChange = Callable[[dict[str, Any]], dict[str, Any]]
 
-_MAX_CANVAS_BYTES = 2**27
 
+def view_of(
+    module: Any,
+    change: SettingsChange | None,
+    encode: MaskEncoder | None,
+    widens: bool = False,
+    name: str = "",
+) -> Any:
+    """Return a view of a module. One with nothing to change is returned as it is.
 
-def view_of(module: Any, change: SettingsChange | None, encode: MaskEncoder | None) -> Any:
-    """Return a view whose heads have changed settings, and give a large image's masks as `encode`
-    makes them. A module with nothing to change is returned as it is."""
+    Args:
+        module: The model, or a part of it.
+        change: What to do to each head's settings.
+        encode: What the RoI heads give their masks through, in place of one tensor.
+        widens: Whether the heads return fp32 under mixed precision; see `fp32_predictions`.
+        name: The part's name in the model.
+    """
     children = {
-        name: None if child is None else view_of(child, change, encode)
-        for name, child in module._modules.items()
+        key: None if child is None else view_of(child, change, encode, widens, f"{name}.{key}")
+        for key, child in module._modules.items()
     }
     attributes: dict[str, Any] = {}
-    if any(child is not module._modules[name] for name, child in children.items()):
+    if any(child is not module._modules[key] for key, child in children.items()):
         attributes["_modules"] = children
     if change and isinstance(settings := vars(module).get("test_cfg"), dict):
         attributes["test_cfg"] = change(settings)
     if encode and isinstance(module, FCNMaskHead):
         attributes["encode_masks"] = encode
+    if widens and gives_predictions(name, module):
+        attributes["_forward_hooks"] = OrderedDict(module._forward_hooks | {-1: widen})
     if not attributes:
         return module
     view = copy(module)
@@ -59,15 +74,7 @@ class _CroppedMasks:
     encode_masks: MaskEncoder
 
     def _predict_by_feat_single(self, **call: Any) -> Any:
-        height, width = call["img_meta"]["ori_shape"][:2]
-        is_large = len(call["bboxes"]) * height * width > _MAX_CANVAS_BYTES
-        # mmdet's fails on a box that is NaN, or off the image, as QueryInst's may be.
-        tensor = call["bboxes"].new_tensor
-        boxes = call["bboxes"] / tensor(call["img_meta"]["scale_factor"]).repeat(2)
-        is_off = (boxes[:, 2:] < 0).any() or (boxes[:, :2] > tensor([width, height])).any()
-        is_odd = is_off or not boxes.isfinite().all()
-        masks = pasted_masks(self, call) if is_large or is_odd else None
+        masks = pasted_masks(self, call)
         if masks is None:
             return super()._predict_by_feat_single(**call)  # type: ignore[misc]
-        cropped = (CroppedMask.of(mask.cpu().numpy(), *corner) for mask, *corner in masks)
-        return self.encode_masks(cropped, height, width)
+        return self.encode_masks(masks, *call["img_meta"]["ori_shape"][:2])

@@ -6,14 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from swin_det.constants import RUNTIMES
 from swin_det.data.geometry.cropped_mask import CroppedMask
 from swin_det.data.geometry.objects import Detection
+from swin_det.data.geometry.pasting import masks_in_boxes
 from swin_det.data.labels.identity import Identity
 from swin_det.errors import InputError, import_extra
-from swin_det.ops.pasting import paste_in_box
 from swin_det.predictor.base import Options, finite, within_limit
 from swin_det.predictor.detections import Detections
 from swin_det.predictor.pixels import PixelReader
@@ -92,15 +91,11 @@ class OnnxPredictor:
         size = image.shape[0], image.shape[1]
         cropped: Iterable[CroppedMask | None] = [None] * len(boxes)
         if len(masks) == len(UNPASTED):
-            cropped = (self._pasted(mask, box, size) for mask, box in zip(*masks, strict=True))
+            cropped = masks_in_boxes(masks[0], masks[1], size, self.facts["mask_threshold"])
         elif masks:
             cropped = map(CroppedMask.of, masks[0])
         rows = list(map(Detection, boxes, scores.tolist(), labels.tolist(), cropped))
         return Detections.of(finite(rows), self.classes, size, self.has_masks)
-
-    def _pasted(self, mask: np.ndarray, box: np.ndarray, size: tuple[int, int]) -> CroppedMask:
-        values, left, top = paste_in_box(torch.tensor(mask), torch.tensor(box), size)
-        return CroppedMask.of(values.numpy() >= self.facts["mask_threshold"], left, top)
 
 
 def _with_unpasted_masks(graph: Any) -> Any:

@@ -1,42 +1,84 @@
 """Find the objects in images with an mmdet model."""
 
-from collections.abc import Iterator, Sequence
-from copy import deepcopy
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from copy import copy, deepcopy
 from functools import partial
 from itertools import groupby
 from math import prod
-from typing import Any
+from threading import RLock
+from typing import Any, NamedTuple, TypeVar
 
 import cv2
 import numpy as np
 import torch
-from mmengine.dataset import pseudo_collate
 
+from swin_det.batched.predicting import TestSettings
+from swin_det.batched.support import describe_graph_obstacle, describe_obstacle
 from swin_det.config import limits
 from swin_det.config.loading import config_errors
 from swin_det.config_dicts import nested_dicts
 from swin_det.data.geometry.cropped_mask import CroppedMask
 from swin_det.data.geometry.objects import Detection
 from swin_det.errors import InputError
+from swin_det.plugin.amp import autocast_in, mixed_dtype
+from swin_det.plugin.mask_head import cropped_masks
 from swin_det.predictor.base import Options, finite, within_limit
+from swin_det.predictor.batched import BatchedHeads
 from swin_det.predictor.detections import Detections
-from swin_det.predictor.model_view import MaskEncoder, SettingsChange, view_of
+from swin_det.predictor.model_view import MaskEncoder, view_of
 from swin_det.predictor.saved_model import SavedModel
 
 from mmdet.datasets.transforms import PackDetInputs
 from mmdet.models.roi_heads.mask_heads import FCNMaskHead
+from mmdet.structures import DetDataSample
 
+Value = TypeVar("Value")
 Batch = dict[str, list[Any]]  # as a data loader gives it: "inputs" and "data_samples"
 
 _MAX_WHOLE_IMAGE_PIXELS = 2**21  # a head such as Mask2Former's holds several floats for each
 
 
-class TorchPredictor:
-    """`predict` takes images. `predict_batch`, which it calls, takes a test pipeline's output."""
+# One thread at a time has the GPU, as each would need the memory, and graphs share their buffers.
+_DEVICE_LOCK = RLock()
+_MAX_PLANS = 32
+_SAMPLE_FACTS = PackDetInputs().meta_keys
+_ODD = "a batch that is no list of images"
 
-    def __init__(self, saved: SavedModel, step: str = "test_step") -> None:
+
+class Running(NamedTuple):
+    """How a model is run."""
+
+    execution: str = "stock"  # as `execution_on` gives it
+    amp: bool = False
+    step: str = "test_step"
+    logger: logging.Logger = logging.getLogger("swin_det")
+
+
+class _Plan(NamedTuple):
+    """What follows from one set of options, worked out once."""
+
+    view: Any  # of the model, for mmdet's heads
+    encode: MaskEncoder | None
+    settings: TestSettings | None  # for the batched heads, if the model allows those
+
+
+class TorchPredictor:
+    """`predict` takes images. `predict_batch`, which it calls, takes a test pipeline's output.
+
+    The model's parts must not change while this is in use. Its weights may, in place.
+    """
+
+    def __init__(self, saved: SavedModel, running: Running = Running()) -> None:  # noqa: B008 (it cannot be changed)
         self.model: Any = saved.model
-        self.classes, self._saved, self._step = saved.classes, saved, step
+        self.classes, self._saved, self._running = saved.classes, saved, running
+        self.device = next(self.model.parameters()).device
+        self._dtype = mixed_dtype(self.device) if running.amp else None
+        self._told: set[str] = set()
+        self._batched = self._batched_heads()
+        self._plans: dict[tuple[Options | None, MaskEncoder | None], _Plan] = {}
+        self._limits: dict[Options, tuple[int | None, str]] = {}
         self._test_cfg = saved.settings.get("test_cfg")
         self._queries = limits.query_count(saved.settings)
         self.nms_iou = next((nms["iou_threshold"] for nms in _last_nms(self._test_cfg)), None)
@@ -46,47 +88,111 @@ class TorchPredictor:
         self._has_whole_image_masks = self.has_masks and not has_roi_masks
 
     def check(self, options: Options) -> None:
-        self._test_cfg_with(options)
+        self.limit(options)
 
     def predict(self, images: Sequence[np.ndarray], options: Options) -> list[Detections]:
-        test_cfg = self._test_cfg_with(options)
-        change = partial(_settings_of_head, self._test_cfg, test_cfg, options.score)
-        samples = []
-        for batch in of_equal_shapes(pseudo_collate([self.packed(image) for image in images])):
-            samples += self.predict_batch(batch, lambda masks, *_: list(masks), change)
+        items, samples = [self.packed(image) for image in images], []
+        whole = {key: [item[key] for item in items] for key in ("inputs", "data_samples")}
+        for batch in of_equal_shapes(whole):
+            samples += self.predict_batch(batch, as_list, options)
         found = [self._unpacked(sample, options.score or 0) for sample in samples]
         return within_limit(found, options, *self.limit(options))
 
     def limit(self, options: Options) -> tuple[int | None, str]:
         """Return the most detections for an image, and what to tell a user who reaches that."""
-        own_limit = limits.max_detections_of(dict(test_cfg=self._test_cfg_with(options)))
-        limit = min(filter(None, (options.max_detections, own_limit, self._queries)), default=None)
-        remedy = "and may hold more objects; raise --max-detections (max_detections=)"
-        if limit == self._queries:
-            remedy = "the model's number of queries, which --max-detections cannot raise"
-        return limit, remedy
+        return _remembered(self._limits, options, partial(self._limit, options))
 
     def with_resizing(self, steps: Sequence[Any]) -> "TorchPredictor":
         """Return a predictor with the same model, that resizes images by these pipeline steps."""
+        other = copy(self)
         with config_errors("Cannot build the views of --tta"):
-            return TorchPredictor(self._saved.with_resizing(steps), self._step)
+            other._saved = self._saved.with_resizing(steps)
+        return other
 
     @torch.no_grad()
     def predict_batch(
-        self, batch: Batch, encode: MaskEncoder | None, change: SettingsChange | None = None
+        self, batch: Batch, encode: MaskEncoder | None, options: Options | None = None
     ) -> list[Any]:
-        """Return the batch's samples with their `pred_instances`. On a large image, the masks are
-        what `encode` makes of them; without it, they are always one tensor."""
-        step = getattr(view_of(self.model, change, encode), self._step)
-        if not (encode and self._has_whole_image_masks and _is_plain(batch)):
+        """Return the batch's samples with their `pred_instances`. The masks of RoI heads and of
+        large images are what `encode` makes of them; without it, masks are always one tensor."""
+        plan = _remembered(self._plans, (options, encode), partial(self._plan, options, encode))
+        if self._batched and plan.settings:
+            cause = (
+                self._batched.cause_to_refuse(batch, plan.settings) if _is_plain(batch) else _ODD
+            )
+            if cause is None:
+                return self._by_batched_heads(self._batched, batch, plan.settings, encode)
+            self._tell(describe_obstacle(cause))
+        with self._holding_device(), autocast_in(self._dtype, self.device):
+            return self._by_mmdet(batch, plan)
+
+    def _batched_heads(self) -> BatchedHeads | None:
+        execution = self._running.execution
+        if execution == "stock":
+            return None
+        heads = BatchedHeads(self.model, execution, self._dtype, self._running.logger)
+        if heads.obstacle:
+            self._tell(describe_obstacle(heads.obstacle))
+            return None
+        if heads.graph_obstacle:
+            self._tell(describe_graph_obstacle(heads.graph_obstacle))
+        return heads
+
+    def _plan(self, options: Options | None, encode: MaskEncoder | None) -> _Plan:
+        change = None
+        if options:
+            test_cfg = self._test_cfg_with(options)
+            change = partial(_settings_of_head, self._test_cfg, test_cfg, options.score)
+        view = view_of(self.model, change, encode, self._running.amp)
+        settings = None
+        if self._batched:
+            settings = TestSettings(view.rpn_head.test_cfg, view.roi_head.test_cfg)
+        return _Plan(view, encode, settings)
+
+    def _by_batched_heads(
+        self, heads: BatchedHeads, batch: Batch, settings: TestSettings, encode: MaskEncoder | None
+    ) -> list[Any]:
+        images = heads.pack(batch)
+        with self._holding_device():
+            found = heads.run(images, settings)
+        pairs = zip(found, batch["data_samples"], strict=True)
+        return [heads.unpack(rows, sample, settings, encode) for rows, sample in pairs]
+
+    def _by_mmdet(self, batch: Batch, plan: _Plan) -> list[Any]:
+        step = getattr(plan.view, self._running.step)
+        if not _is_plain(batch):
+            return step(batch)
+        batch = batch | dict(inputs=[image.contiguous() for image in batch["inputs"]])
+        if not (plan.encode and self._has_whole_image_masks):
             return step(batch)
         originals = batch["data_samples"]
         reduced = [_at_size_seen(sample) for sample in originals]
         results = step(batch | dict(data_samples=reduced))
         for result, sample, original in zip(results, reduced, originals, strict=False):
             if sample is not original:
-                _enlarge(result, original, encode)
+                _enlarge(result, original, plan.encode)
+            elif "masks" in (found := result.get("pred_instances", ())):
+                found.masks = plan.encode(cropped_masks(found.masks), *original.ori_shape[:2])
         return results
+
+    def _holding_device(self) -> AbstractContextManager[Any]:
+        if self.device.type == "cuda":
+            return _on_gpu(self.device)
+        return _DEVICE_LOCK if self._batched else nullcontext()
+
+    def _tell(self, message: str) -> None:
+        if message not in self._told:
+            self._told.add(message)
+            is_asked = self._running.execution != "auto"
+            self._running.logger.log(logging.WARNING if is_asked else logging.INFO, message)
+
+    def _limit(self, options: Options) -> tuple[int | None, str]:
+        own_limit = limits.max_detections_of(dict(test_cfg=self._test_cfg_with(options)))
+        limit = min(filter(None, (options.max_detections, own_limit, self._queries)), default=None)
+        remedy = "and may hold more objects; raise --max-detections (max_detections=)"
+        if limit == self._queries:
+            remedy = "the model's number of queries, which --max-detections cannot raise"
+        return limit, remedy
 
     def _test_cfg_with(self, options: Options) -> Any:
         test_cfg = deepcopy(self._test_cfg)
@@ -102,25 +208,47 @@ class TorchPredictor:
     def packed(self, image: np.ndarray) -> dict[str, Any]:
         """Return what the test pipeline would make of the image."""
         size, pixels = image.shape[:2], self._saved.reader.for_pipeline(image)
-        item = dict(img=pixels, img_shape=size, ori_shape=size, scale_factor=(1.0, 1.0))
+        item: Any = dict(img=pixels, img_shape=size, ori_shape=size, scale_factor=(1.0, 1.0))
         try:
             for step in self._saved.resizing:
                 item = step(item)
         except cv2.error as error:
             raise InputError(f"A {size[1]}x{size[0]} image is too thin. Use --tile.") from error
-        return PackDetInputs()(item)
+        # mmdet's packing would reorder the pixels at once, which a GPU does in less time.
+        pixels = np.ascontiguousarray(np.atleast_3d(item.pop("img")))
+        sample = DetDataSample(metainfo={key: item[key] for key in _SAMPLE_FACTS if key in item})
+        return dict(inputs=torch.from_numpy(pixels).permute(2, 0, 1), data_samples=sample)
 
     def _unpacked(self, sample: Any, min_score: float) -> Detections:
         found, (height, width) = sample.pred_instances, sample.ori_shape
         boxes = found.bboxes.float().cpu().numpy().clip(0, [width, height] * 2)
         masks, rows = found.get("masks", [None] * len(found)), []
+        if isinstance(masks, torch.Tensor):
+            masks = cropped_masks(masks)
         columns = (boxes, found.scores.tolist(), found.labels.tolist(), masks)
         for box, score, label, mask in zip(*columns, strict=True):
             if not np.float32(score) < min_score:  # NaN too, so that it is reported
-                if isinstance(mask, torch.Tensor):
-                    mask = CroppedMask.of(mask.cpu().numpy())
                 rows.append(Detection(box, score, label, mask))
         return Detections.of(finite(rows), self.classes, (height, width), self.has_masks)
+
+
+@contextmanager
+def _on_gpu(device: torch.device) -> Iterator[None]:
+    with _DEVICE_LOCK, torch.cuda.device(device):  # each thread has its own current device
+        yield
+
+
+def _remembered(cache: dict[Any, Value], key: Any, make: Callable[[], Value]) -> Value:
+    """`lru_cache` on a method would keep the predictor, and so the GPU's memory, alive."""
+    if (value := cache.get(key)) is None:
+        if len(cache) >= _MAX_PLANS:
+            cache.clear()
+        value = cache[key] = make()
+    return value
+
+
+def as_list(masks: Iterator[CroppedMask], height: int, width: int) -> list[CroppedMask]:
+    return list(masks)
 
 
 def of_equal_shapes(batch: Batch) -> Iterator[Batch]:
@@ -172,6 +300,6 @@ def _enlarge(result: Any, original: Any, encode: MaskEncoder) -> None:
     found, (height, width) = result.pred_instances, original.ori_shape[:2]
     across, down = width / result.ori_shape[1], height / result.ori_shape[0]
     found.bboxes = found.bboxes * found.bboxes.new_tensor([across, down] * 2)
-    masks = (CroppedMask.of(mask.cpu().numpy()).scaled(across, down) for mask in found.masks)
+    masks = (mask.scaled(across, down) for mask in cropped_masks(found.masks))
     found.masks = encode(masks, height, width)
     result.set_metainfo(dict(ori_shape=(height, width), scale_factor=original.scale_factor))

@@ -122,18 +122,19 @@ def write_checkpoint(contents: Mapping[str, Any], path: Path) -> None:
         torch.save({FORMAT_KEY: FORMAT_VERSION, **plain(contents)}, file)
 
 
-def plain(value: Any) -> Any:
-    """Return the same data in CPU tensors and built-in types alone."""
+def plain(value: Any, copies: bool = False) -> Any:
+    """Return the same data in CPU tensors and built-in types alone. With `copies`, it shares no
+    memory with the original."""
     if isinstance(value, torch.Tensor):
-        return value.detach().cpu()
+        return value.detach().to("cpu", copy=copies)
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     if isinstance(value, Mapping):
-        return {plain(key): plain(item) for key, item in value.items()}
+        return {plain(key): plain(item, copies) for key, item in value.items()}
     if isinstance(value, tuple):
-        return tuple(plain(item) for item in value)
+        return tuple(plain(item, copies) for item in value)
     if isinstance(value, list | range):
-        return [plain(item) for item in value]
+        return [plain(item, copies) for item in value]
     if isinstance(value, PurePath):
         return str(value)
     if value is None or type(value) in (bool, int, float, str):

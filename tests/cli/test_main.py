@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from swin_det.cli.main import main
+from swin_det.diagnostics.doctor import doctor
 from tests.datasets import edited_copy, first
 
 
@@ -66,6 +67,18 @@ def test_doctor(capsys):
     facts = capsys.readouterr().out
     assert f"torch        {version('torch')}\n" in facts
     assert "attention back end: sdpa" in facts and "from torchvision" in facts
+    assert "fast path    off, as it needs a CUDA GPU\n" in facts
+
+
+@pytest.mark.parametrize(
+    ("reason", "line"),
+    [(None, "on: "), ("Triton is not installed", "off (Triton is not installed)")],
+)
+def test_doctor_says_whether_a_gpu_gets_the_fast_path(reason, line, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.current_device", lambda: 0)
+    monkeypatch.setattr("swin_det.ops.kernels.unavailable_reason", lambda device: reason)
+    assert doctor()["fast path"].startswith(line)
 
 
 @pytest.mark.slow
@@ -110,13 +123,13 @@ def test_doctors_benchmark_recommends_only_what_is_right(is_broken, monkeypatch,
         dict(tiny=dict(embed_dims=8, depths=(2, 1, 1, 1), num_heads=(1,) * 4)),
     )
     monkeypatch.setattr("swin_det.diagnostics.benchmark._TIMED_ON_CPU", (1, 3, 32, 32))
-    monkeypatch.setattr("swin_det.ops.triton_attention._HAS_TRITON", False)
+    monkeypatch.setattr("swin_det.ops.triton_attention._IS_INTERPRETED", False)
     if is_broken:
         monkeypatch.setattr(
             "swin_det.models.fast_block._add", lambda tokens, branch, _: tokens + 2 * branch
         )
     assert main(["doctor", "--benchmark", "--device", "cpu"]) == 0
     output = capsys.readouterr().out
-    assert "Not triton: Triton is not installed." in output
+    assert "Not triton: Triton needs a CUDA device, not cpu." in output
     assert ("Not sdpa: it is wrong" in output) == is_broken == ("| sdpa" not in output)
     assert not is_broken or "Use attention='reference' for inference" in output

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from functools import partial
 from itertools import product
 from math import ceil, exp
 
@@ -194,9 +193,9 @@ def test_the_deterministic_roi_align_equals_torchvisions(monkeypatch):
         monkeypatch.setattr(
             "swin_det.compat.mmcv_ops.roi_align._must_be_deterministic", lambda _: True
         )
-        return ops.roi_align(maps, rois, 3, 0.5)
+        return ops.roi_align(maps, rois.to(maps.device), 3, 0.5)
 
-    theirs = partial(
-        torchvision.ops.roi_align, boxes=rois, output_size=3, spatial_scale=0.5, aligned=True
-    )
+    def theirs(maps):
+        return torchvision.ops.roi_align(maps, rois.to(maps.device), 3, 0.5, aligned=True)
+
     assert_same_with_gradients(deterministic, theirs, [torch.randn(2, 3, 6, 7)])

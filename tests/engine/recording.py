@@ -72,7 +72,7 @@ class Recorder:
     def __init__(self):
         self.graphs, self.works = [], True
 
-    def rehearse(self, work):
+    def rehearse(self, work, forbids_waits=True):
         with Graph(is_rehearsal=True):
             return work()
 

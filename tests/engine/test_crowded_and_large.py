@@ -81,8 +81,9 @@ def test_a_model_of_queries_says_that_they_are_its_limit(name, limit):
 def test_masks_pasted_within_their_boxes_are_mmdets(trained, shapes, tmp_path, monkeypatch):
     checkpoint, results = trained[0] / "last.pth", []
     image = np.asarray(Image.open(shapes / "val/0001.png").resize((400, 300)))
-    for limit in (2**27, 0):
-        monkeypatch.setattr("swin_det.predictor.model_view._MAX_CANVAS_BYTES", limit)
+    for by_mmdet in (False, True):
+        for module in ("predictor.model_view", "plugin.fast_heads") * by_mmdet:
+            monkeypatch.setattr(f"swin_det.{module}.pasted_masks", lambda *_: None)
         scores = evaluate(checkpoint, data=shapes, work_dir=tmp_path, out=tmp_path / "a.pkl")
         dumped = pickle.loads((tmp_path / "a.pkl").read_bytes())[0]["pred_instances"]["masks"]
         results.append((scores, len(dumped), Detector.load(checkpoint).predict(image, score=0.1)))
@@ -103,7 +104,7 @@ def test_a_whole_image_head_predicts_at_the_size_that_it_sees():
             found.masks = found.masks.to_tensor(torch.bool, "cpu")
             return [seen]
 
-    (model := Model()).panoptic_head = torch.nn.Identity()
+    (model := Model()).panoptic_head = torch.nn.Linear(1, 1)
     predictor = TorchPredictor(SavedModel(model, {}))
     (result,) = predictor.predict_batch(batch, lambda masks, *_: list(masks))
     found = result.pred_instances

@@ -6,9 +6,8 @@ from unittest.mock import MagicMock
 import pytest
 import torch
 
+from swin_det.batched import graphs
 from swin_det.cli.main import main
-from swin_det.config import resolve
-from swin_det.engine import graphs
 from swin_det.engine.console import ProgressHook
 from swin_det.engine.train import train
 from tests.batched.cases import small_config
@@ -19,15 +18,6 @@ from tests.runs import ON_CPU, load
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_report")]
 ON_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
 NO_GRAPHS = "The run goes on without CUDA graphs"
-
-
-@pytest.fixture
-def recorder(monkeypatch, quick_attention):
-    recorder = recording.Recorder()
-    recording.use_twins_as_kernels(monkeypatch)
-    monkeypatch.setattr(graphs, "CudaRecorder", lambda: recorder)
-    monkeypatch.setattr(resolve, "_with_execution", lambda spec, machine: spec)
-    return recorder
 
 
 @pytest.fixture
@@ -173,7 +163,7 @@ def test_a_lost_device_ends_the_run_with_the_command_that_resumes_it(
 ):
     def lose_device(hook, runner, **_):
         if runner.iter == 5:
-            assert len(recorder.graphs) == 1  # saving and validating changed nothing
+            assert len(recorder.graphs) == 2  # validation's own, and still the step's first
             recorder.works = False
             if not is_in_capture:
                 raise RuntimeError("CUDA error: an illegal memory access was encountered")

@@ -157,5 +157,6 @@ def test_no_other_package_of_ours_touches_these_parts():
     )
     ours = Path(swin_det.__file__).parent
     outside = private_names(file for file in ours.rglob("*.py") if file.parent.name != "engine")
-    # The first is torch's. The second is read once, in `compat`, which lies below its users.
-    assert "_train_loop" in theirs and theirs & outside == {"_iterator", "_channel_conversion"}
+    # Two are torch's. The third is read once, in `compat`, which lies below its users.
+    assert "_train_loop" in theirs
+    assert theirs & outside == {"_C", "_iterator", "_channel_conversion"}

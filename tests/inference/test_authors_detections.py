@@ -10,13 +10,17 @@ from swin_det.cli.main import main
 
 
 @pytest.mark.parametrize("model", ["mask_rcnn", "cascade"])
+@pytest.mark.parametrize("execution", ["auto", "batched"])
 @pytest.mark.slow
-def test_all_200_are_found(model, real_data, tmp_path):
+@pytest.mark.usefixtures("full_precision")
+def test_all_200_are_found(model, execution, real_data, tmp_path, caplog):
     folder = real_data / "official"
     expected = json.loads((folder / f"detections_{model}.json").read_text())
     images = {str(real_data / "tiny_coco/val2017" / each["file_name"]) for each in expected}
     flags = f"--config {folder}/{model}.py --image-size 448 320 --score 0.05 --out {tmp_path}"
+    flags += f" --execution {execution}"
     assert main(["predict", f"{folder}/{model}.pth", *images, *flags.split()]) == 0
+    assert "mmdet's heads" not in caplog.text
     found = json.loads((tmp_path / "results.json").read_text())
     assert len(found) == len(expected) == 200
 

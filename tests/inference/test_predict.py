@@ -15,6 +15,7 @@ from pycocotools import mask as rle
 from swin_det import Detector, InputError, evaluate
 from swin_det.data.media.images import read_image
 from swin_det.evaluation.results_file import score
+from swin_det.predictor.torch_predictor import TorchPredictor
 from tests.datasets import annotation_file, write_source
 from tests.predictions import assert_same, results, run
 
@@ -255,16 +256,42 @@ def test_each_thread_gets_its_own_threshold(detector, shapes):
     assert expected[0] > expected[1]
 
 
-def test_the_model_is_never_changed(detector, shapes, monkeypatch):
+def test_the_model_is_never_changed(detector, shapes):
     model = detector._predictor.model
 
     def state():
         return [(type(m), set(vars(m)), repr(vars(m).get("test_cfg"))) for m in model.modules()]
 
-    monkeypatch.setattr("swin_det.predictor.model_view._MAX_CANVAS_BYTES", 0)
     before, during = state(), []
     with model.roi_head.mask_head.conv_logits.register_forward_hook(
         lambda *_: during.append(state())
     ):
         found = detector.predict(shapes / "val/0001.png", score=0, max_detections=30, nms_iou=0.9)
     assert len(found) == 30 and during == [before] == [state()]
+
+
+@pytest.mark.parametrize("options", [{}, dict(tta=True), dict(tile=64), dict(max_detections=1)])
+@pytest.mark.filterwarnings("ignore:An image reached")
+def test_the_batched_heads_serve_every_option(options, checkpoint, detector, shapes, monkeypatch):
+    photo = shapes / "val/0001.png"
+    expected = detector.predict(photo, **options)
+    monkeypatch.delattr(TorchPredictor, "_by_mmdet")
+    assert_same(Detector.load(checkpoint, execution="batched").predict(photo, **options), expected)
+
+
+@pytest.mark.usefixtures("without_report")
+def test_the_batched_heads_score_the_same(checkpoint, shapes, tmp_path, monkeypatch):
+    options = dict(data=shapes, work_dir=tmp_path, batch_size=2)
+    expected = evaluate(checkpoint, **options)
+    monkeypatch.delattr(TorchPredictor, "_by_mmdet")
+    assert evaluate(checkpoint, execution="batched", **options) == expected
+
+
+def test_amp_and_execution_from_the_command_line(checkpoint, shapes, tmp_path, capsys):
+    photo = shapes / "val/0001.png"
+    for name, flags in dict(plain=[], mixed=["--amp"]).items():
+        assert run(checkpoint, photo, "--out", tmp_path / name, *flags) == 0
+    plain, mixed = (results(tmp_path / name)[0]["score"] for name in ("plain", "mixed"))
+    assert 0 < abs(plain - mixed) < 0.05
+    assert run(checkpoint, photo, "--out", tmp_path, "--execution=graphed", "--device=cpu") == 2
+    assert "needs a CUDA GPU" in capsys.readouterr().err

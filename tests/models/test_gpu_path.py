@@ -118,12 +118,14 @@ def test_a_step_at_a_new_size_asks_less_of_a_gpu_than_mmdets(amp):
 
 
 @pytest.mark.slow
-def test_whole_steps_never_wait(monkeypatch, capsys):
+def test_whole_steps_launch_few_kernels_and_hardly_wait(monkeypatch, capsys):
     pytest.importorskip("mmdet")
     pytest.importorskip("triton")
     monkeypatch.setattr(sys, "argv", ["benchmarks", "gpu-counts", "--json"])
     main()
     rows = {row.pop("case"): row for row in json.loads(capsys.readouterr().out)}
-    assert list(rows) == ["mask-rcnn-train", "cascade-train", "lite-train"]
-    assert all(row["waits"] == 0 for row in rows.values())
+    assert all(rows[f"{name}-train"]["waits"] == 0 for name in ("mask-rcnn", "cascade", "lite"))
     assert 1000 < rows["mask-rcnn-train"]["kernels"] <= 1800
+    for case in ("dino-train", "mask2former-train"):
+        assert 1000 < rows[case]["kernels"] <= 0.4 * rows[f"{case}-mmdet"]["kernels"]
+        assert rows[case]["waits"] <= 10 < 200 < rows[f"{case}-mmdet"]["waits"]

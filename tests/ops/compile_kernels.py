@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 
 from swin_det.models.spec import SwinSpec
 from swin_det.models.trunk import SwinTrunk
-from swin_det.ops import boxes, kernels, pooling
+from swin_det.ops import boxes, deformable, kernels, pooling
 from swin_det.ops.kernels import probe
 
 SHARED_MEMORY = 99 * 1024  # the least that a GPU from sm_80 on gives a program
@@ -60,6 +60,11 @@ def launch_heads(size, dtype):
         regions.sum().backward()
     masks, crops = empty(size, dtype=torch.uint8), empty(size, 5, dtype=whole)
     pooling.pool_masks(masks, crops, corners, empty(size, 2), 28)
+    value, weights = (empty(2, size, 8, *last, dtype=dtype) for last in ([32], [4, 4]))
+    sizes, locations = empty(4, 2, dtype=whole), empty(*weights.shape, 2)
+    deformable.deformable_attention(
+        value.requires_grad_(), sizes, locations, weights
+    ).sum().backward()
 
 
 def compile_for(capability, cases):

@@ -8,6 +8,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from swin_det.ops import reference, sdpa, triton_attention
+from swin_det.ops.attention_choice import without_cudnn_attention
 from tests.helpers import (
     DEVICE,
     GRADIENT_TOLERANCE,
@@ -114,3 +115,20 @@ def test_attention_dropout_is_random_and_unbiased(mode):
         dropped = sdpa.window_attention(qkv.expand(4000, -1, -1, -1), *arguments, 0.3)
     assert not torch.equal(dropped[0], dropped[1])
     assert_close(dropped.mean(0), reference.window_attention(qkv, *arguments, 0.0)[0], 0.03)
+
+
+@pytest.mark.parametrize("was_on", [True, False])
+def test_overlapping_threads_leave_torchs_choice_of_attention_as_it_was(was_on):
+    cuda = torch.backends.cuda
+    earlier = cuda.cudnn_sdp_enabled()
+    cuda.enable_cudnn_sdp(was_on)
+    try:
+        first, second = without_cudnn_attention(), without_cudnn_attention()
+        first.__enter__()
+        second.__enter__()
+        first.__exit__(None, None, None)  # the first one in is the first one out
+        assert not cuda.cudnn_sdp_enabled() and cuda.flash_sdp_enabled()
+        second.__exit__(None, None, None)
+        assert cuda.cudnn_sdp_enabled() == was_on and cuda.flash_sdp_enabled()
+    finally:
+        cuda.enable_cudnn_sdp(earlier)

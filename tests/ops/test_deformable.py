@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from swin_det.ops import deformable
@@ -55,9 +55,35 @@ def test_under_autocast(narrow):
     sizes = [(6, 5), (3, 3)]
     inputs = [each.bfloat16() if n in narrow else each for n, each in enumerate(inputs_for(sizes))]
     with torch.autocast(DEVICE, torch.bfloat16):
-        ours, theirs = (output_and_gradients(each, sizes, *inputs) for each in (OURS, MMCVS))
-    assert_all_close(ours[:1], theirs[:1])
-    torch.testing.assert_close(ours[1:], theirs[1:], rtol=2**-6, atol=1e-4)  # two steps of bf16
+        ours = output_and_gradients(OURS, sizes, *inputs)
+        # mmcv's output is fp32, which the next layer rounds.
+        theirs = output_and_gradients(lambda *given: MMCVS(*given).bfloat16(), sizes, *inputs)
+    torch.testing.assert_close(ours, theirs, rtol=2**-6, atol=1e-4)  # two steps of bf16
+
+
+@pytest.mark.usefixtures("with_kernels")
+@settings(max_examples=6)
+@given(SIZES, st.integers(1, 2), st.integers(1, 3), st.integers(1, 3))
+def test_the_kernel_equals_mmcvs(sizes, batch, heads, points):
+    inputs = inputs_for(sizes, batch, 7, heads, points)
+    assert_all_close(*(output_and_gradients(each, sizes, *inputs) for each in (OURS, MMCVS)))
+
+
+@pytest.mark.usefixtures("with_kernels", "interpreter_knows_bf16")
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_on_a_gpu_mmcvs_layer_keeps_the_places_in_fp32(dtype):
+    """In 16 bits, a place on a map this wide would be off by a pixel or more."""
+    sizes = [(2, 3000)]
+    value, locations, weights = inputs_for(sizes)
+    value, weights = value.to(dtype), weights.to(dtype)
+
+    def as_the_layer_calls_it(value, sizes, *others):
+        return mmcv_ops.MultiScaleDeformableAttnFunction.apply(value, sizes, None, *others, 64)
+
+    ours = output_and_gradients(as_the_layer_calls_it, sizes, value, locations, weights)
+    theirs = output_and_gradients(MMCVS, sizes, value.float(), locations, weights.float())
+    assert [each.dtype for each in ours] == [dtype, dtype, torch.float32, dtype]
+    assert_all_close(ours, theirs, 2 * torch.finfo(dtype).eps)
 
 
 def test_a_nan_point_spoils_its_own_query_only():
@@ -82,4 +108,5 @@ def test_the_backward_pass_holds_only_the_inputs():
     inputs, saved = [each.requires_grad_() for each in inputs_for([(4, 4)])], []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         deformable.deformable_attention(inputs[0], [(4, 4)], *inputs[1:])
+    saved = [each for each in saved if each.is_floating_point()]  # beside the levels' sizes
     assert [each.data_ptr() for each in saved] == [each.data_ptr() for each in inputs]

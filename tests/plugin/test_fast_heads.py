@@ -16,11 +16,13 @@ from swin_det.ops import winograd
 from swin_det.plugin import detectors as detector_parts
 from swin_det.plugin import fast_heads
 from swin_det.plugin.detectors import plain_name
+from tests.batched.cases import random_batch
 from tests.detectors import build_detector, labelled_batch, narrow_heads
 from tests.helpers import GRADIENT_TOLERANCE, NARROW, assert_all_close, assert_close, weighted_sum
 from tests.runs import RELEASED
 
 from mmcv.ops import multi_scale_deform_attn
+from mmdet.models.task_modules import HungarianAssigner
 from mmdet.registry import MODELS
 
 
@@ -219,4 +221,30 @@ def test_the_transformers_detections_losses_and_gradients(transformers, monkeypa
     if "masks" in found[1]:
         assert found[1].masks.any() and (found[0].masks != found[1].masks).float().mean() < 1e-4
     assert_all_close(*losses)
+    assert_all_close(*gradients, GRADIENT_TOLERANCE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "images",
+    [[(97, 120, 3), (70, 64, 0), (80, 128, 25)], [(96, 96, 0), (70, 90, 0)]],
+    ids=["unequal, and more objects than queries", "empty"],
+)
+def test_the_transformers_batched_losses_on_awkward_batches(images, transformers, monkeypatch):
+    monkeypatch.setattr(torch.nn.ReLU, "forward", lambda _, x: torch.nn.functional.silu(x))
+    batch, losses, gradients, assigned = random_batch(images), [], [], []
+    assign = HungarianAssigner.assign
+    monkeypatch.setattr(
+        HungarianAssigner, "assign", lambda *a, **k: assigned.append(1) or assign(*a, **k)
+    )
+    for model in transformers:
+        assert not assigned  # ours, which comes first, matches all layers at once
+        torch.manual_seed(0)
+        data = model.train().data_preprocessor(deepcopy(batch), True)
+        total, parts = model.parse_losses(model(**data, mode="loss"))
+        losses.append(parts)
+        weights = list(model.parameters())
+        gradients.append(torch.autograd.grad(total, weights, materialize_grads=True))
+    assert assigned and list(losses[0]) == list(losses[1])
+    torch.testing.assert_close(*losses, rtol=1e-5, atol=1e-6)
     assert_all_close(*gradients, GRADIENT_TOLERANCE)

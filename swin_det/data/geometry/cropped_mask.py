@@ -69,10 +69,15 @@ class CroppedMask(NamedTuple):
 
     def to_rle(self, height: int, width: int) -> dict[str, Any]:
         """COCO's runs go down the columns of the whole image."""
-        columns, rows = np.nonzero(np.diff(self.pixels.T, axis=1, prepend=False, append=False))
-        flat = (columns + self.left) * height + rows + self.top
-        edges, uses = np.unique(flat, return_counts=True)
-        edges = edges[(uses == 1) & (edges < height * width)]  # a run may go on in the next column
-        runs = np.diff(edges, prepend=0, append=height * width).tolist()
+        step = len(self.pixels) + 1  # a zero follows each column, and one comes first
+        cells = np.zeros(self.pixels.shape[1] * step + 1, bool)
+        cells[1:].reshape(-1, step)[:, :-1] = self.pixels.T
+        changes = np.flatnonzero(cells[1:] != cells[:-1])
+        edges = changes + changes // step * (height - step) + (self.left * height + self.top)
+        if len(self.pixels) == height:  # a run may then go on in the next column
+            edges, uses = np.unique(edges, return_counts=True)
+            edges = edges[uses == 1]
+        bounds = np.concatenate([[0], edges[edges < height * width], [height * width]])
+        runs = (bounds[1:] - bounds[:-1]).tolist()
         encoded = rle.frPyObjects(dict(size=[height, width], counts=runs), height, width)
         return dict(size=[height, width], counts=encoded["counts"].decode())

@@ -1,0 +1,85 @@
+"""Predict by the batched heads, in CUDA graphs for the shapes that recur."""
+
+import logging
+from functools import partial
+from typing import Any
+
+import torch
+from mmengine.structures import InstanceData
+from torch import Tensor
+
+from swin_det.batched.graphs import PredictionGraphs
+from swin_det.batched.packing import PackedImages, pack_images
+from swin_det.batched.predicting import Found, TestSettings, detect
+from swin_det.batched.support import graph_obstacle, prediction_obstacle, settings_obstacle
+from swin_det.data.geometry.pasting import masks_in_boxes
+from swin_det.models.bypass import is_unwatched
+from swin_det.ops import kernels
+from swin_det.plugin.amp import autocast_in
+from swin_det.plugin.mask_head import whole_masks
+from swin_det.predictor.model_view import MaskEncoder
+
+_MAX_MASKS_IN_A_GRAPH = 512  # which makes one for every place that could hold an object
+
+
+class BatchedHeads:
+    """Stands in for the `predict` of an R-CNN, which must not change while this is in use.
+
+    Attributes:
+        obstacle: The part of the model or the device that rules it out, if any.
+        graph_obstacle: What rules out the graphs that were asked for, if anything.
+    """
+
+    def __init__(
+        self, model: Any, execution: str, dtype: torch.dtype | None, logger: logging.Logger
+    ) -> None:
+        self._model, self._dtype, self.device = model, dtype, next(model.parameters()).device
+        self.obstacle = prediction_obstacle(model)
+        if execution == "auto" and (reason := kernels.unavailable_reason(self.device)):
+            self.obstacle = self.obstacle or f"this device ({reason})"
+        self._is_channels_last = self.obstacle is None and is_unwatched(model.backbone)
+        self._graphs, self.graph_obstacle = None, None
+        if execution != "batched" and self.obstacle is None:
+            self.graph_obstacle = graph_obstacle(model, self.device)
+            if self.graph_obstacle is None:
+                self._graphs = PredictionGraphs(self.device, logger)
+
+    def cause_to_refuse(self, batch: dict[str, Any], settings: TestSettings) -> str | None:
+        for sample in batch["data_samples"]:
+            if "proposals" in sample or sample.get("flip"):
+                return "samples that are flipped or bring proposals"
+        return settings_obstacle(settings, self._model.roi_head.with_mask)
+
+    def pack(self, batch: dict[str, Any]) -> PackedImages:
+        return pack_images(batch, self._model.data_preprocessor.pad_size_divisor)
+
+    def run(self, images: PackedImages, settings: TestSettings) -> Tensor:
+        """Do the device's share of the work, and return the rows of `detect` on the host."""
+        rows = None
+        masks = len(images.pixels) * settings.rcnn["max_per_img"] * self._model.roi_head.with_mask
+        if self._graphs and masks <= _MAX_MASKS_IN_A_GRAPH:
+            whole = partial(self._detect, settings=settings, trims=False)
+            rows = self._graphs.run(whole, images, repr(settings))
+        if rows is None:
+            rows = self._detect(images.to(self.device), settings, trims=True)
+        return rows.cpu()
+
+    def _detect(self, images: PackedImages, settings: TestSettings, trims: bool) -> Tensor:
+        with autocast_in(self._dtype, self.device):
+            return detect(self._model, images, settings, self._is_channels_last, trims)
+
+    def unpack(
+        self, rows: Tensor, sample: Any, settings: TestSettings, encode: MaskEncoder | None
+    ) -> Any:
+        """Give an image's sample its `pred_instances`, in the pixels of the original image."""
+        found, (height, width) = Found.of(rows), sample.ori_shape[:2]
+        boxes = found.boxes / torch.tensor([*sample.scale_factor] * 2, dtype=torch.float32)
+        sample.pred_instances = InstanceData(bboxes=boxes, scores=found.scores, labels=found.labels)
+        if self._model.roi_head.with_mask:
+            threshold = settings.rcnn["mask_thr_binary"]
+            masks = masks_in_boxes(found.masks.numpy(), boxes.numpy(), (height, width), threshold)
+            if encode:
+                sample.pred_instances.masks = encode(masks, height, width)
+            else:
+                sample.pred_instances.masks = whole_masks(masks, len(boxes), height, width)
+        return sample
