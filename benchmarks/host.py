@@ -65,7 +65,7 @@ def with_recorded_answers(draws: bool) -> Iterator[None]:
     saved = model_of(load_config("mask_rcnn_swin_t"), RunSpec(), None, "mask_rcnn_swin_t")
     rows, threads = recorded_rows(), Threads.suiting("cuda", this_machine("none").cores)
 
-    def answer(heads: BatchedHeads, images: Any, settings: Any) -> Tensor:
+    def answer(heads: BatchedHeads, images: Any, *_: Any) -> Tensor:
         return rows.expand(len(images.pixels), -1, -1)
 
     with ExitStack() as stack:

@@ -43,7 +43,8 @@ def pack_images(batch: dict[str, Any], divisor: int) -> PackedImages:
     pixels = torch.empty(shape, dtype=dtype, memory_format=layout)
     for padded, image, (rows, columns) in zip(pixels, images, sides, strict=True):
         padded[:, :rows, :columns] = image
-        padded[:, rows:], padded[:, :rows, columns:] = 0, 0
+        if (rows, columns) != (height, width):
+            padded[:, rows:], padded[:, :rows, columns:] = 0, 0
     shapes = [sample.img_shape[:2] for sample in batch["data_samples"]]
     return PackedImages(pixels, *map(_widths_first, (sides, shapes)))
 

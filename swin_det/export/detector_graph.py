@@ -62,11 +62,11 @@ class DetectorGraph(nn.Module):
     def _pasted(self, masks: Tensor, boxes: Tensor, sides: Tensor) -> Tensor:
         """Lay masks [N + 1, 28, 28] over their boxes, and drop the spare: [N, H, W]."""
         cells, strips = [torch.arange(int(side)).float() for side in masks.shape[1:]], []
-        across = paste_weights(boxes[:, 0], boxes[:, 2], count_to(sides[1]).float(), cells[1])
+        across = paste_weights(boxes[:, 0], boxes[:, 2], count_to(sides[1]).float()[None], cells[1])
         wide = masks @ across.transpose(1, 2)
         height = quotient(sides[0] + (_STRIPS - 1), _STRIPS)
         for strip in range(_STRIPS):
-            rows = (count_to(height) + strip * height).float()
+            rows = (count_to(height) + strip * height).float()[None]
             down = paste_weights(boxes[:, 1], boxes[:, 3], rows, cells[0])
             strips.append(down @ wide >= self.model.test_cfg.rcnn.mask_thr_binary)
         return torch.cat(strips, 1)[:-1, : sides[0]]

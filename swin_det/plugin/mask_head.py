@@ -79,6 +79,9 @@ def whole_masks(masks: Iterable[CroppedMask], count: int, height: int, width: in
 
 def cropped_masks(masks: Tensor) -> Iterator[CroppedMask]:
     """Crop masks [N, height, width] where they are, so that only the crops leave a GPU."""
+    if masks.is_cpu:  # where numpy is eight times as fast
+        yield from map(CroppedMask.of, masks.numpy(force=True))
+        return
     rows, columns = (masks.any(axis).numpy(force=True) for axis in (2, 1))
     for mask, is_row, is_column in zip(masks, rows, columns, strict=True):
         top, left = int(is_row.argmax()), int(is_column.argmax())

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from mmengine.structures import InstanceData
 from torch import Tensor
 
@@ -15,10 +16,13 @@ from swin_det.batched.support import graph_obstacle, prediction_obstacle, settin
 from swin_det.data.geometry.pasting import masks_in_boxes
 from swin_det.models.bypass import is_unwatched
 from swin_det.ops import kernels
+from swin_det.ops.resizing import resize_bytes
+from swin_det.ops.windows import Pair, pad_amount
 from swin_det.plugin.amp import autocast_in
 from swin_det.plugin.mask_head import whole_masks
 from swin_det.predictor.model_view import MaskEncoder
 
+UNRESIZED = "is_unresized"  # marks a sample whose image is yet to be brought to its `img_shape`
 _MAX_MASKS_IN_A_GRAPH = 512  # which makes one for every place that could hold an object
 
 
@@ -44,27 +48,37 @@ class BatchedHeads:
             if self.graph_obstacle is None:
                 self._graphs = PredictionGraphs(self.device, logger)
 
-    def cause_to_refuse(self, batch: dict[str, Any], settings: TestSettings) -> str | None:
-        for sample in batch["data_samples"]:
-            if "proposals" in sample or sample.get("flip"):
-                return "samples that are flipped or bring proposals"
-        return settings_obstacle(settings, self._model.roi_head.with_mask)
+    def settings_of(self, view: Any) -> tuple[TestSettings, str | None]:
+        """Return the settings of a view of the model, and the first that is not implemented."""
+        settings = TestSettings(view.rpn_head.test_cfg, view.roi_head.test_cfg)
+        return settings, settings_obstacle(settings, self._model.roi_head.with_mask)
 
-    def pack(self, batch: dict[str, Any]) -> PackedImages:
-        return pack_images(batch, self._model.data_preprocessor.pad_size_divisor)
+    def pack(self, batch: dict[str, Any]) -> tuple[PackedImages, Pair | None]:
+        """Return the images, and the size that the device is to give them, if any."""
+        first = batch["data_samples"][0]
+        if first.get(UNRESIZED):
+            return pack_images(batch, 1), first.img_shape
+        return pack_images(batch, self._model.data_preprocessor.pad_size_divisor), None
 
-    def run(self, images: PackedImages, settings: TestSettings) -> Tensor:
+    def run(self, images: PackedImages, size: Pair | None, settings: TestSettings) -> Tensor:
         """Do the device's share of the work, and return the rows of `detect` on the host."""
-        rows = None
+        rows, work = None, partial(self._detect, size=size, settings=settings)
         masks = len(images.pixels) * settings.rcnn["max_per_img"] * self._model.roi_head.with_mask
         if self._graphs and masks <= _MAX_MASKS_IN_A_GRAPH:
-            whole = partial(self._detect, settings=settings, trims=False)
-            rows = self._graphs.run(whole, images, repr(settings))
+            rows = self._graphs.run(partial(work, trims=False), images, repr((size, settings)))
         if rows is None:
-            rows = self._detect(images.to(self.device), settings, trims=True)
+            rows = work(images.to(self.device), trims=True)
         return rows.cpu()
 
-    def _detect(self, images: PackedImages, settings: TestSettings, trims: bool) -> Tensor:
+    def _detect(
+        self, images: PackedImages, size: Pair | None, settings: TestSettings, trims: bool
+    ) -> Tensor:
+        if size is not None:
+            divisor = self._model.data_preprocessor.pad_size_divisor
+            below, right = (pad_amount(side, divisor) for side in size)
+            resized = resize_bytes(images.pixels.permute(0, 2, 3, 1), size)
+            pixels = F.pad(resized, (0, 0, 0, right, 0, below)).permute(0, 3, 1, 2)
+            images = images._replace(pixels=pixels, pixel_sizes=images.image_sizes)
         with autocast_in(self._dtype, self.device):
             return detect(self._model, images, settings, self._is_channels_last, trims)
 

@@ -25,12 +25,13 @@ from swin_det.errors import InputError
 from swin_det.plugin.amp import autocast_in, mixed_dtype
 from swin_det.plugin.mask_head import cropped_masks
 from swin_det.predictor.base import Options, finite, within_limit
-from swin_det.predictor.batched import BatchedHeads
+from swin_det.predictor.batched import UNRESIZED, BatchedHeads
 from swin_det.predictor.detections import Detections
 from swin_det.predictor.model_view import MaskEncoder, view_of
 from swin_det.predictor.saved_model import SavedModel
 
-from mmdet.datasets.transforms import PackDetInputs
+from mmcv.image import rescale_size
+from mmdet.datasets.transforms import PackDetInputs, Resize
 from mmdet.models.roi_heads.mask_heads import FCNMaskHead
 from mmdet.structures import DetDataSample
 
@@ -43,8 +44,7 @@ _MAX_WHOLE_IMAGE_PIXELS = 2**21  # a head such as Mask2Former's holds several fl
 # One thread at a time has the GPU, as each would need the memory, and graphs share their buffers.
 _DEVICE_LOCK = RLock()
 _MAX_PLANS = 32
-_SAMPLE_FACTS = PackDetInputs().meta_keys
-_ODD = "a batch that is no list of images"
+_SAMPLE_FACTS = (*PackDetInputs().meta_keys, UNRESIZED)
 
 
 class Running(NamedTuple):
@@ -91,7 +91,8 @@ class TorchPredictor:
         self.limit(options)
 
     def predict(self, images: Sequence[np.ndarray], options: Options) -> list[Detections]:
-        items, samples = [self.packed(image) for image in images], []
+        may_defer = self._plan_for(options, as_list).settings is not None
+        items, samples = [self.packed(image, may_defer) for image in images], []
         whole = {key: [item[key] for item in items] for key in ("inputs", "data_samples")}
         for batch in of_equal_shapes(whole):
             samples += self.predict_batch(batch, as_list, options)
@@ -115,14 +116,11 @@ class TorchPredictor:
     ) -> list[Any]:
         """Return the batch's samples with their `pred_instances`. The masks of RoI heads and of
         large images are what `encode` makes of them; without it, masks are always one tensor."""
-        plan = _remembered(self._plans, (options, encode), partial(self._plan, options, encode))
+        plan = self._plan_for(options, encode)
         if self._batched and plan.settings:
-            cause = (
-                self._batched.cause_to_refuse(batch, plan.settings) if _is_plain(batch) else _ODD
-            )
-            if cause is None:
+            if _is_plain(batch) and not any(map(_is_odd, batch["data_samples"])):
                 return self._by_batched_heads(self._batched, batch, plan.settings, encode)
-            self._tell(describe_obstacle(cause))
+            self._tell(describe_obstacle("a batch with flipped images, proposals or other parts"))
         with self._holding_device(), autocast_in(self._dtype, self.device):
             return self._by_mmdet(batch, plan)
 
@@ -138,23 +136,28 @@ class TorchPredictor:
             self._tell(describe_graph_obstacle(heads.graph_obstacle))
         return heads
 
+    def _plan_for(self, options: Options | None, encode: MaskEncoder | None) -> _Plan:
+        return _remembered(self._plans, (options, encode), partial(self._plan, options, encode))
+
     def _plan(self, options: Options | None, encode: MaskEncoder | None) -> _Plan:
         change = None
         if options:
             test_cfg = self._test_cfg_with(options)
             change = partial(_settings_of_head, self._test_cfg, test_cfg, options.score)
         view = view_of(self.model, change, encode, self._running.amp)
-        settings = None
         if self._batched:
-            settings = TestSettings(view.rpn_head.test_cfg, view.roi_head.test_cfg)
-        return _Plan(view, encode, settings)
+            settings, obstacle = self._batched.settings_of(view)
+            if obstacle is None:
+                return _Plan(view, encode, settings)
+            self._tell(describe_obstacle(obstacle))
+        return _Plan(view, encode, None)
 
     def _by_batched_heads(
         self, heads: BatchedHeads, batch: Batch, settings: TestSettings, encode: MaskEncoder | None
     ) -> list[Any]:
-        images = heads.pack(batch)
+        images, size = heads.pack(batch)
         with self._holding_device():
-            found = heads.run(images, settings)
+            found = heads.run(images, size, settings)
         pairs = zip(found, batch["data_samples"], strict=True)
         return [heads.unpack(rows, sample, settings, encode) for rows, sample in pairs]
 
@@ -162,7 +165,7 @@ class TorchPredictor:
         step = getattr(plan.view, self._running.step)
         if not _is_plain(batch):
             return step(batch)
-        batch = batch | dict(inputs=[image.contiguous() for image in batch["inputs"]])
+        batch = batch | dict(inputs=list(map(_planar, batch["inputs"])))
         if not (plan.encode and self._has_whole_image_masks):
             return step(batch)
         originals = batch["data_samples"]
@@ -205,12 +208,17 @@ class TorchPredictor:
                 nms["iou_threshold"] = options.nms_iou
         return test_cfg
 
-    def packed(self, image: np.ndarray) -> dict[str, Any]:
-        """Return what the test pipeline would make of the image."""
+    def packed(self, image: np.ndarray, may_defer: bool = False) -> dict[str, Any]:
+        """Return what the test pipeline would make of the image. With `may_defer`, enlarging it
+        is left to the batched heads, which spares the host that work and a larger upload."""
         size, pixels = image.shape[:2], self._saved.reader.for_pipeline(image)
         item: Any = dict(img=pixels, img_shape=size, ori_shape=size, scale_factor=(1.0, 1.0))
+        steps = self._saved.resizing
+        if may_defer and (enlarged := _plain_enlargement(steps, pixels)):
+            factors, steps = (enlarged[1] / size[1], enlarged[0] / size[0]), ()
+            item |= {"img_shape": enlarged, "scale_factor": factors, UNRESIZED: True}
         try:
-            for step in self._saved.resizing:
+            for step in steps:
                 item = step(item)
         except cv2.error as error:
             raise InputError(f"A {size[1]}x{size[0]} image is too thin. Use --tile.") from error
@@ -247,6 +255,28 @@ def _remembered(cache: dict[Any, Value], key: Any, make: Callable[[], Value]) ->
     return value
 
 
+def _plain_enlargement(steps: Sequence[Any], pixels: np.ndarray) -> tuple[int, int] | None:
+    """Return the new height and width, if the steps only enlarge these bytes bilinearly."""
+    if pixels.dtype != np.uint8 or list(map(type, steps)) != [Resize]:
+        return None
+    (step,), (height, width) = steps, pixels.shape[:2]
+    if not step.scale or (step.backend, step.interpolation) != ("cv2", "bilinear"):
+        return None
+    across, down = rescale_size((width, height), step.scale) if step.keep_ratio else step.scale
+    return (down, across) if across > width and down > height else None
+
+
+def _is_odd(sample: Any) -> bool:
+    return "proposals" in sample or bool(sample.get("flip"))
+
+
+def _planar(image: torch.Tensor) -> torch.Tensor:
+    """Return it contiguous, as mmdet's pipeline does. numpy reorders bytes in half the time."""
+    if image.is_contiguous() or not image.is_cpu:
+        return image
+    return torch.from_numpy(np.ascontiguousarray(image.numpy()))
+
+
 def as_list(masks: Iterator[CroppedMask], height: int, width: int) -> list[CroppedMask]:
     return list(masks)
 
@@ -258,7 +288,7 @@ def of_equal_shapes(batch: Batch) -> Iterator[Batch]:
         yield batch
         return
     pairs = zip(batch["inputs"], batch["data_samples"], strict=True)
-    for _, alike in groupby(pairs, lambda pair: pair[0].shape):
+    for _, alike in groupby(pairs, lambda pair: (pair[0].shape, pair[1].get(UNRESIZED))):
         inputs, samples = zip(*alike, strict=True)
         yield dict(inputs=list(inputs), data_samples=list(samples))
 

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import cv2
 import numpy as np
 import pytest
 import torch
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from scipy.optimize import linear_sum_assignment
 
 from swin_det.batched import graphs
+from swin_det.ops.resizing import resize_bytes
 from swin_det.predictor.base import Options
 from swin_det.predictor.saved_model import SavedModel
 from swin_det.predictor.torch_predictor import Running, TorchPredictor
@@ -127,6 +129,31 @@ def test_a_calls_options_reach_the_batched_heads(options):
     batched, stock, _ = predictors("mask", "batched", "stock")
     for pair in zip(*(each.predict(photos(2), options) for each in (batched, stock)), strict=True):
         assert_same_detections(*pair)
+
+
+SIDES = st.tuples(st.integers(1, 700), st.integers(1, 700))
+
+
+@given(SIDES, SIDES, st.sampled_from([1, 3, 4]))
+@example((480, 640), (320, 427), 3)
+def test_enlarging_on_the_device_equals_opencv_to_the_last_bit(size, growth, channels):
+    image = torch.randint(256, (*size, channels), dtype=torch.uint8)
+    height, width = size[0] + growth[0], size[1] + growth[1]
+    found = resize_bytes(image[None].to(DEVICE), (height, width))[0].cpu().numpy()
+    assert np.array_equal(found, np.atleast_3d(cv2.resize(image.numpy(), (width, height))))
+
+
+@pytest.mark.parametrize("keep_ratio", [True, False])
+def test_small_photos_are_enlarged_on_the_device(keep_ratio, captured, caplog):
+    steps = [dict(type="Resize", scale=(100, 70), keep_ratio=keep_ratio)]
+    graphed, stock = (p.with_resizing(steps) for p in predictors("mask", "graphed", "stock")[:2])
+    small, large = photos(4, (41, 50)), photos(1, (140, 200))
+    assert graphed.packed(small[0], may_defer=True)["inputs"].shape == (3, 41, 50)
+    assert graphed.packed(large[0], may_defer=True)["inputs"].shape == (3, 70, 100)
+    for images in ([small[0]], [small[1]], [small[2]], [small[3], *large, *small[:2]]):
+        for pair in zip(*(p.predict(images, OPTIONS[0]) for p in (graphed, stock)), strict=True):
+            assert_same_detections(*pair)
+    assert len(captured) == 1 and "CUDA graphs" not in caplog.text
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ class CroppedMask(NamedTuple):
 
     @classmethod
     def of(cls, mask: np.ndarray, left: int = 0, top: int = 0) -> "CroppedMask":
-        rows, columns = np.flatnonzero(mask.any(1)), np.flatnonzero(mask.any(0))
+        rows, columns = mask.any(1).nonzero()[0], mask.any(0).nonzero()[0]
         if not rows.size:
             return cls(np.zeros((0, 0), bool), 0, 0)
         pixels = mask[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1].astype(bool)
@@ -72,7 +72,7 @@ class CroppedMask(NamedTuple):
         step = len(self.pixels) + 1  # a zero follows each column, and one comes first
         cells = np.zeros(self.pixels.shape[1] * step + 1, bool)
         cells[1:].reshape(-1, step)[:, :-1] = self.pixels.T
-        changes = np.flatnonzero(cells[1:] != cells[:-1])
+        changes = (cells[1:] != cells[:-1]).nonzero()[0]
         edges = changes + changes // step * (height - step) + (self.left * height + self.top)
         if len(self.pixels) == height:  # a run may then go on in the next column
             edges, uses = np.unique(edges, return_counts=True)
