@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from colorsys import hsv_to_rgb
-from functools import cache
+from functools import cache, lru_cache
 from math import ceil
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ _HUE_JITTER, _SHADES = 0.16, 5  # among the objects of one class
 _MISTAKE: Colour = (235, 20, 20)
 _RIGHT_HUES = (0.22, 0.58)  # green to blue, well clear of a mistake's red
 _GAP = 4  # pixels between pictures
-_MAX_NAME_LENGTH = 28
+_MAX_NAME_LENGTH, _MAX_KEPT_TEXTS = 28, 4096
 _font = cache(ImageFont.truetype)
 
 
@@ -61,10 +61,20 @@ def _colour(shape: Shape, index: int, reserves_red: bool) -> Colour:
 
 def _opacity(mask: np.ndarray, edge: int) -> Image.Image:
     """A mask is a tint within a solid line, which parts it from its neighbours."""
-    padded, far = np.pad(mask, edge), 2 * edge
-    inner = mask & padded[far:, edge:-edge] & padded[:-far, edge:-edge]
-    inner &= padded[edge:-edge, far:] & padded[edge:-edge, :-far]
+    inner, far, middle = np.zeros_like(mask), 2 * edge, slice(edge, -edge)
+    if min(mask.shape) > far:
+        upright = mask[middle, middle] & mask[far:, middle] & mask[:-far, middle]
+        inner[middle, middle] = upright & mask[middle, far:] & mask[middle, :-far]
     return Image.fromarray(mask * np.uint8(255) - inner * np.uint8(255 - _MASK_OPACITY))
+
+
+@lru_cache(_MAX_KEPT_TEXTS)
+def _lettering(text: str, file: str, size: int) -> Image.Image:
+    """Return the text's opacity. Rendering it takes longer than drawing a mask."""
+    _, _, width, height = (font := _font(file, size)).getbbox(text)
+    letters = Image.new("L", (int(width), int(height)))
+    ImageDraw.Draw(letters).text((0, 0), text, 255, font)
+    return letters
 
 
 def draw_shapes(
@@ -82,7 +92,8 @@ def draw_shapes(
             opacity = _opacity(shape.mask.pixels, ceil(max(picture.size) / 500))
             picture.paste(colour, shape.mask.box[:2], opacity)
     scale = long_side / max(picture.size) if long_side else 1
-    picture = picture.resize([max(round(side * scale), 1) for side in picture.size])
+    if scale != 1:
+        picture = picture.resize([max(round(side * scale), 1) for side in picture.size])
 
     text_size = min(max(max(picture.size) // 50, 10), 28)
     draw = ImageDraw.Draw(picture)
@@ -96,11 +107,11 @@ def draw_shapes(
         text = f"{name} {shape.note}".strip()
         if shape.mistake:
             text = f"{shape.mistake}: {text}"
-        _, _, width, height = (font := _font(file, text_size)).getbbox(text)
+        width, height = (letters := _lettering(text, file, text_size)).size
         x = max(min(shape.box[0] * scale, picture.width - width - 2), 0)
         y = max(shape.box[1] * scale - height - 1, 0)
         draw.rectangle((x, y, x + width + 2, y + height + 1), colour)
-        draw.text((x + 1, y), text, "white" if shape.mistake else "black", font)
+        picture.paste("white" if shape.mistake else "black", (int(x) + 1, int(y)), letters)
     return picture
 
 

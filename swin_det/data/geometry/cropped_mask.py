@@ -18,7 +18,7 @@ class CroppedMask(NamedTuple):
 
     @classmethod
     def of(cls, mask: np.ndarray, left: int = 0, top: int = 0) -> "CroppedMask":
-        rows, columns = mask.any(1).nonzero()[0], mask.any(0).nonzero()[0]
+        (rows,), (columns,) = np.nonzero(mask.any(1)), np.nonzero(mask.any(0))
         if not rows.size:
             return cls(np.zeros((0, 0), bool), 0, 0)
         pixels = mask[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1].astype(bool)
