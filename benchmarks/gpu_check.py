@@ -65,7 +65,8 @@ def run(part: Part, seconds: float) -> tuple[bool, str]:
     print(ended.stdout, ended.stderr, sep="", file=sys.stderr, flush=True)
     last = ended.stdout.strip().rpartition("\n")[2]
     if ended.returncode:
-        return False, f"failed: {last or ended.stderr.strip().rpartition(os.linesep)[2]}"
+        cause = last if part.arguments[0] == "pytest" else ended.stderr.strip().rpartition("\n")[2]
+        return False, f"failed: {cause}"
     if "goes on without CUDA graphs" in ended.stdout + ended.stderr:
         return False, "ran, but its CUDA graphs failed"
     if part.arguments[0] == "benchmarks":

@@ -1,5 +1,6 @@
 """Replay work as one CUDA graph for each shape of batch, and go on without where that fails."""
 
+import gc
 import logging
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Sequence
@@ -49,7 +50,7 @@ class CudaRecorder:
     def capture(self, work: Callable[[], object]) -> Any:
         """Return a graph, whose `replay` does the work. Capturing runs none of it."""
         graph = torch.cuda.CUDAGraph()
-        with self._on_own_stream():
+        with self._on_own_stream(), _without_collection():
             # The loader's thread pins memory meanwhile, which the default mode would refuse.
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
@@ -98,6 +99,18 @@ class CudaRecorder:
                 yield
         finally:
             torch.cuda.current_stream().wait_stream(self._stream)
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Python's collector might free an earlier run's graph, which would spoil a capture."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 class _Graphs:

@@ -16,9 +16,10 @@ from swin_det.plugin.checkpointer import is_users_own
 from swin_det.plugin.loading import unwrapped
 from swin_det.predictor.augmented import AugmentedPredictor
 from swin_det.predictor.base import Options, Predictor, TiledPredictor
+from swin_det.predictor.inputs import Batch, of_equal_shapes
 from swin_det.predictor.model_view import MaskEncoder
 from swin_det.predictor.saved_model import SavedModel
-from swin_det.predictor.torch_predictor import Batch, Running, TorchPredictor, of_equal_shapes
+from swin_det.predictor.torch_predictor import Running, TorchPredictor
 
 from mmdet.evaluation import CocoMetric, DumpDetResults
 from mmdet.registry import LOOPS

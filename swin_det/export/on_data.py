@@ -24,9 +24,9 @@ from swin_det.evaluation.tables import interval_text
 from swin_det.export.checks import in_range
 from swin_det.export.exportable import plain_resize
 from swin_det.export.quantizing import Inputs
+from swin_det.predictor.inputs import packed
 from swin_det.predictor.onnx_predictor import OnnxPredictor
 from swin_det.predictor.saved_model import SavedModel
-from swin_det.predictor.torch_predictor import TorchPredictor
 
 CALIBRATION_IMAGES = 32
 MAX_AP_LOSS = 0.02
@@ -66,7 +66,7 @@ def _inputs(saved: SavedModel, part: str, pixels: np.ndarray) -> Inputs:
     if part == "end-to-end":  # resized already, or a large photo's masks would fill the memory
         image = np.atleast_3d(plain_resize(saved)(dict(img=pixels))["img"])
         return dict(image=image, score=np.array(_CALIBRATION_SCORE, np.float32))
-    resized: torch.Tensor = TorchPredictor(saved).packed(pixels)["inputs"]  # [C, h, w], blue first
+    resized: torch.Tensor = packed(saved, pixels)["inputs"]  # [C, h, w], blue first
     resized = resized.contiguous()
     if part == "backbone":
         model: Any = saved.model

@@ -11,12 +11,12 @@ import torch
 from mmengine.structures import InstanceData
 from torch import Tensor
 
-from swin_det.models.bypass import is_known_code
 from swin_det.ops.uploads import upload, without_waiting
 from swin_det.plugin.matching import (
     Pairs,
     are_plain_means,
     by_layer,
+    is_unchanged,
     match,
     named_by_layer,
     query_labels,
@@ -56,13 +56,10 @@ class AcceleratedDINOHead(models.DINOHead):
             return self._losses(*widened)
 
     def _has_usual_losses(self) -> bool:
-        if not (
-            isinstance(self.assigner, task_modules.HungarianAssigner) and not self.bg_cls_weight
-        ):
+        if self.bg_cls_weight or not is_unchanged(self.assigner, task_modules.HungarianAssigner):
             return False
         return (
-            is_known_code(type(self.assigner))
-            and all(type(cost) in _COSTS for cost in self.assigner.match_costs)
+            all(type(cost) in _COSTS for cost in self.assigner.match_costs)
             and are_plain_means(
                 (self.loss_cls, models.FocalLoss),
                 (self.loss_bbox, models.L1Loss),

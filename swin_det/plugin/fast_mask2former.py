@@ -8,13 +8,13 @@ import torch.nn.functional as F
 from mmengine.structures import InstanceData
 from torch import Tensor
 
-from swin_det.models.bypass import is_known_code
 from swin_det.ops.uploads import upload, without_waiting
 from swin_det.plugin.fast_layers import faster_linear_layers
 from swin_det.plugin.matching import (
     Pairs,
     are_plain_means,
     by_layer,
+    is_unchanged,
     match,
     named_by_layer,
     query_labels,
@@ -65,7 +65,7 @@ class AcceleratedMask2FormerHead(models.Mask2FormerHead):
             (self.assigner, task_modules.HungarianAssigner),
             (self.sampler, task_modules.MaskPseudoSampler),
         )
-        if not all(isinstance(part, kind) and is_known_code(type(part)) for part, kind in parts):
+        if not all(is_unchanged(part, kind) for part, kind in parts):
             return False
         costs = self.assigner.match_costs
         if list(map(type, costs)) != _COSTS or not (costs[1].use_sigmoid and costs[2].naive_dice):

@@ -8,7 +8,7 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor, nn
 
-from swin_det.models.bypass import is_stock
+from swin_det.models.bypass import is_known_code, is_stock
 from swin_det.ops.uploads import upload
 
 
@@ -34,6 +34,12 @@ def query_labels(pairs: Pairs, labels: Tensor, queries: int, background: int) ->
     """Return the label of each layer's queries [L, queries], from those of the objects."""
     everything = labels.new_full((len(pairs.queries), queries), background)
     return everything.scatter_(1, pairs.queries, labels[pairs.objects])
+
+
+def is_unchanged(part: object, kind: type) -> bool:
+    """Return whether an assigner or a sampler is of its class, with no method of a user's."""
+    has_own_method = any(hasattr(kind, name) and callable(v) for name, v in vars(part).items())
+    return isinstance(part, kind) and is_known_code(type(part)) and not has_own_method
 
 
 def are_plain_means(*losses: tuple[Any, type[nn.Module]]) -> bool:

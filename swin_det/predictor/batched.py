@@ -2,6 +2,7 @@
 
 import logging
 from functools import partial
+from math import prod
 from typing import Any
 
 import torch
@@ -20,10 +21,11 @@ from swin_det.ops.resizing import resize_bytes
 from swin_det.ops.windows import Pair, pad_amount
 from swin_det.plugin.amp import autocast_in
 from swin_det.plugin.mask_head import whole_masks
+from swin_det.predictor.inputs import UNRESIZED
 from swin_det.predictor.model_view import MaskEncoder
 
-UNRESIZED = "is_unresized"  # marks a sample whose image is yet to be brought to its `img_shape`
 _MAX_MASKS_IN_A_GRAPH = 512  # which makes one for every place that could hold an object
+_MAX_PIXELS_IN_A_GRAPH = 2**21  # of an image. Larger ones keep a GPU busy without one.
 
 
 class BatchedHeads:
@@ -63,12 +65,20 @@ class BatchedHeads:
     def run(self, images: PackedImages, size: Pair | None, settings: TestSettings) -> Tensor:
         """Do the device's share of the work, and return the rows of `detect` on the host."""
         rows, work = None, partial(self._detect, size=size, settings=settings)
-        masks = len(images.pixels) * settings.rcnn["max_per_img"] * self._model.roi_head.with_mask
-        if self._graphs and masks <= _MAX_MASKS_IN_A_GRAPH:
+        if self._graphs and self._suits_graph(images, size, settings):
             rows = self._graphs.run(partial(work, trims=False), images, repr((size, settings)))
         if rows is None:
             rows = work(images.to(self.device), trims=True)
         return rows.cpu()
+
+    def _suits_graph(self, images: PackedImages, size: Pair | None, settings: TestSettings) -> bool:
+        masks = len(images.pixels) * settings.rcnn["max_per_img"] * self._model.roi_head.with_mask
+        return (
+            masks <= _MAX_MASKS_IN_A_GRAPH
+            and prod(size or images.pixels.shape[2:]) <= _MAX_PIXELS_IN_A_GRAPH
+            # A caller's own autocast would be baked in, with its cache of weights.
+            and not torch.is_autocast_enabled(self.device.type)
+        )
 
     def _detect(
         self, images: PackedImages, size: Pair | None, settings: TestSettings, trims: bool

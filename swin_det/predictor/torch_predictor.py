@@ -5,12 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import copy, deepcopy
 from functools import partial
-from itertools import groupby
 from math import prod
 from threading import RLock
 from typing import Any, NamedTuple, TypeVar
 
-import cv2
 import numpy as np
 import torch
 
@@ -21,30 +19,23 @@ from swin_det.config.loading import config_errors
 from swin_det.config_dicts import nested_dicts
 from swin_det.data.geometry.cropped_mask import CroppedMask
 from swin_det.data.geometry.objects import Detection
-from swin_det.errors import InputError
 from swin_det.plugin.amp import autocast_in, mixed_dtype
 from swin_det.plugin.mask_head import cropped_masks
 from swin_det.predictor.base import Options, finite, within_limit
-from swin_det.predictor.batched import UNRESIZED, BatchedHeads
+from swin_det.predictor.batched import BatchedHeads
 from swin_det.predictor.detections import Detections
+from swin_det.predictor.inputs import Batch, is_plain, of_equal_shapes, packed, planar
 from swin_det.predictor.model_view import MaskEncoder, view_of
 from swin_det.predictor.saved_model import SavedModel
 
-from mmcv.image import rescale_size
-from mmdet.datasets.transforms import PackDetInputs, Resize
 from mmdet.models.roi_heads.mask_heads import FCNMaskHead
-from mmdet.structures import DetDataSample
 
 Value = TypeVar("Value")
-Batch = dict[str, list[Any]]  # as a data loader gives it: "inputs" and "data_samples"
 
 _MAX_WHOLE_IMAGE_PIXELS = 2**21  # a head such as Mask2Former's holds several floats for each
-
-
 # One thread at a time has the GPU, as each would need the memory, and graphs share their buffers.
 _DEVICE_LOCK = RLock()
 _MAX_PLANS = 32
-_SAMPLE_FACTS = (*PackDetInputs().meta_keys, UNRESIZED)
 
 
 class Running(NamedTuple):
@@ -92,7 +83,7 @@ class TorchPredictor:
 
     def predict(self, images: Sequence[np.ndarray], options: Options) -> list[Detections]:
         may_defer = self._plan_for(options, as_list).settings is not None
-        items, samples = [self.packed(image, may_defer) for image in images], []
+        items, samples = [packed(self._saved, image, may_defer) for image in images], []
         whole = {key: [item[key] for item in items] for key in ("inputs", "data_samples")}
         for batch in of_equal_shapes(whole):
             samples += self.predict_batch(batch, as_list, options)
@@ -118,7 +109,7 @@ class TorchPredictor:
         large images are what `encode` makes of them; without it, masks are always one tensor."""
         plan = self._plan_for(options, encode)
         if self._batched and plan.settings:
-            if _is_plain(batch) and not any(map(_is_odd, batch["data_samples"])):
+            if is_plain(batch) and not any(map(_is_odd, batch["data_samples"])):
                 return self._by_batched_heads(self._batched, batch, plan.settings, encode)
             self._tell(describe_obstacle("a batch with flipped images, proposals or other parts"))
         with self._holding_device(), autocast_in(self._dtype, self.device):
@@ -163,9 +154,9 @@ class TorchPredictor:
 
     def _by_mmdet(self, batch: Batch, plan: _Plan) -> list[Any]:
         step = getattr(plan.view, self._running.step)
-        if not _is_plain(batch):
+        if not is_plain(batch):
             return step(batch)
-        batch = batch | dict(inputs=list(map(_planar, batch["inputs"])))
+        batch = batch | dict(inputs=list(map(planar, batch["inputs"])))
         if not (plan.encode and self._has_whole_image_masks):
             return step(batch)
         originals = batch["data_samples"]
@@ -208,25 +199,6 @@ class TorchPredictor:
                 nms["iou_threshold"] = options.nms_iou
         return test_cfg
 
-    def packed(self, image: np.ndarray, may_defer: bool = False) -> dict[str, Any]:
-        """Return what the test pipeline would make of the image. With `may_defer`, enlarging it
-        is left to the batched heads, which spares the host that work and a larger upload."""
-        size, pixels = image.shape[:2], self._saved.reader.for_pipeline(image)
-        item: Any = dict(img=pixels, img_shape=size, ori_shape=size, scale_factor=(1.0, 1.0))
-        steps = self._saved.resizing
-        if may_defer and (enlarged := _plain_enlargement(steps, pixels)):
-            factors, steps = (enlarged[1] / size[1], enlarged[0] / size[0]), ()
-            item |= {"img_shape": enlarged, "scale_factor": factors, UNRESIZED: True}
-        try:
-            for step in steps:
-                item = step(item)
-        except cv2.error as error:
-            raise InputError(f"A {size[1]}x{size[0]} image is too thin. Use --tile.") from error
-        # mmdet's packing would reorder the pixels at once, which a GPU does in less time.
-        pixels = np.ascontiguousarray(np.atleast_3d(item.pop("img")))
-        sample = DetDataSample(metainfo={key: item[key] for key in _SAMPLE_FACTS if key in item})
-        return dict(inputs=torch.from_numpy(pixels).permute(2, 0, 1), data_samples=sample)
-
     def _unpacked(self, sample: Any, min_score: float) -> Detections:
         found, (height, width) = sample.pred_instances, sample.ori_shape
         boxes = found.bboxes.float().cpu().numpy().clip(0, [width, height] * 2)
@@ -255,49 +227,12 @@ def _remembered(cache: dict[Any, Value], key: Any, make: Callable[[], Value]) ->
     return value
 
 
-def _plain_enlargement(steps: Sequence[Any], pixels: np.ndarray) -> tuple[int, int] | None:
-    """Return the new height and width, if the steps only enlarge these bytes bilinearly."""
-    if pixels.dtype != np.uint8 or list(map(type, steps)) != [Resize]:
-        return None
-    (step,), (height, width) = steps, pixels.shape[:2]
-    if not step.scale or (step.backend, step.interpolation) != ("cv2", "bilinear"):
-        return None
-    across, down = rescale_size((width, height), step.scale) if step.keep_ratio else step.scale
-    return (down, across) if across > width and down > height else None
-
-
 def _is_odd(sample: Any) -> bool:
     return "proposals" in sample or bool(sample.get("flip"))
 
 
-def _planar(image: torch.Tensor) -> torch.Tensor:
-    """Return it contiguous, as mmdet's pipeline does. numpy reorders bytes in half the time."""
-    if image.is_contiguous() or not image.is_cpu:
-        return image
-    return torch.from_numpy(np.ascontiguousarray(image.numpy()))
-
-
 def as_list(masks: Iterator[CroppedMask], height: int, width: int) -> list[CroppedMask]:
     return list(masks)
-
-
-def of_equal_shapes(batch: Batch) -> Iterator[Batch]:
-    """Split a batch where the images' shape changes. Padding an image to its neighbour's size would
-    change its features, and so make the results depend on the batch size."""
-    if not _is_plain(batch):
-        yield batch
-        return
-    pairs = zip(batch["inputs"], batch["data_samples"], strict=True)
-    for _, alike in groupby(pairs, lambda pair: (pair[0].shape, pair[1].get(UNRESIZED))):
-        inputs, samples = zip(*alike, strict=True)
-        yield dict(inputs=list(inputs), data_samples=list(samples))
-
-
-def _is_plain(batch: Any) -> bool:
-    """Return whether it has one tensor for each image, and nothing that a custom part added."""
-    if not (isinstance(batch, dict) and batch.keys() == {"inputs", "data_samples"}):
-        return False
-    return isinstance(batch["inputs"], list) and all(map(torch.is_tensor, batch["inputs"]))
 
 
 def _last_nms(test_cfg: Any) -> list[dict[str, Any]]:

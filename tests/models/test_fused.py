@@ -126,7 +126,9 @@ def test_an_adapter_takes_effect():
 @pytest.mark.parametrize(
     ("version", "dtype"), one_and_sweep(({}, torch.bfloat16), (V2, torch.float16))
 )
-def test_mixed_precision_is_right_to_a_few_roundings(version, dtype):
+def test_mixed_precision_is_right_to_a_few_roundings(version, dtype, monkeypatch):
+    # At the kinks of V2's position bias, a rounding would switch a whole gradient on or off.
+    monkeypatch.setattr(torch.nn.ReLU, "forward", lambda _, x: torch.nn.functional.silu(x))
     fused, plain = fused_and_plain(**version, depths=(2, 1))
     images = torch.randn(2, 3, 14, 18, device=DEVICE)
     fused.forward = torch.autocast(DEVICE, dtype)(fused.forward)

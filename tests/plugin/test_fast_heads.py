@@ -16,6 +16,7 @@ from swin_det.ops import winograd
 from swin_det.plugin import detectors as detector_parts
 from swin_det.plugin import fast_heads
 from swin_det.plugin.detectors import plain_name
+from swin_det.plugin.matching import match
 from tests.batched.cases import random_batch
 from tests.detectors import build_detector, labelled_batch, narrow_heads
 from tests.helpers import GRADIENT_TOLERANCE, NARROW, assert_all_close, assert_close, weighted_sum
@@ -248,3 +249,18 @@ def test_the_transformers_batched_losses_on_awkward_batches(images, transformers
     assert assigned and list(losses[0]) == list(losses[1])
     torch.testing.assert_close(*losses, rtol=1e-5, atol=1e-6)
     assert_all_close(*gradients, GRADIENT_TOLERANCE)
+
+
+@pytest.mark.slow
+def test_under_autocast_all_layers_are_matched_at_once_in_fp32(transformers, monkeypatch):
+    model, seen = transformers[0].train(), []
+
+    def watch(costs):
+        seen.append({each.dtype for each in costs})
+        return match(costs)
+
+    for module in ("fast_dino", "fast_mask2former"):
+        monkeypatch.setattr(f"swin_det.plugin.{module}.match", watch)
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        losses = model(**model.data_preprocessor(labelled_batch(), True), mode="loss")
+    assert seen == [{torch.float32}] and model.parse_losses(losses)[0].isfinite()

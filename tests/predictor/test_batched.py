@@ -10,9 +10,13 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from scipy.optimize import linear_sum_assignment
 
+from benchmarks import detector
+from benchmarks.fake_gpu import as_on_a_gpu
 from swin_det.batched import graphs
 from swin_det.ops.resizing import resize_bytes
 from swin_det.predictor.base import Options
+from swin_det.predictor.batched import BatchedHeads
+from swin_det.predictor.inputs import packed
 from swin_det.predictor.saved_model import SavedModel
 from swin_det.predictor.torch_predictor import Running, TorchPredictor
 from tests.batched.cases import CONFIGS, random_batch, small_config, twins
@@ -148,8 +152,8 @@ def test_small_photos_are_enlarged_on_the_device(keep_ratio, captured, caplog):
     steps = [dict(type="Resize", scale=(100, 70), keep_ratio=keep_ratio)]
     graphed, stock = (p.with_resizing(steps) for p in predictors("mask", "graphed", "stock")[:2])
     small, large = photos(4, (41, 50)), photos(1, (140, 200))
-    assert graphed.packed(small[0], may_defer=True)["inputs"].shape == (3, 41, 50)
-    assert graphed.packed(large[0], may_defer=True)["inputs"].shape == (3, 70, 100)
+    assert packed(graphed._saved, small[0], may_defer=True)["inputs"].shape == (3, 41, 50)
+    assert packed(graphed._saved, large[0], may_defer=True)["inputs"].shape == (3, 70, 100)
     for images in ([small[0]], [small[1]], [small[2]], [small[3], *large, *small[:2]]):
         for pair in zip(*(p.predict(images, OPTIONS[0]) for p in (graphed, stock)), strict=True):
             assert_same_detections(*pair)
@@ -189,6 +193,27 @@ def test_threads_with_different_options_share_a_predictor(captured, caplog, monk
     for (ours,), call in zip(found, calls, strict=True):
         assert_same_detections(ours, *stock.predict(*call))
     assert len(captured) == 2 and "CUDA graphs" not in caplog.text
+
+
+def test_a_callers_own_autocast_is_not_captured(captured):
+    graphed, _ = predictors("faster", "graphed")
+    with torch.autocast(DEVICE, torch.bfloat16):
+        assert all(len(graphed.predict([image], OPTIONS[0])[0]) for image in photos(3))
+    assert not captured
+
+
+@ON_CPU
+@pytest.mark.slow
+@pytest.mark.parametrize("amp", [None, torch.bfloat16])
+def test_on_a_gpu_the_captured_pass_never_waits(amp):
+    pytest.importorskip("triton")
+    model = detector.build_ours(detector.config_for("cascade_mask_rcnn_swin_t", False), "auto")
+    heads = BatchedHeads(model.to("meta").eval(), "batched", amp, None)
+    images = heads.pack(detector.random_batch(2, (96, 128)))[0].to("meta")
+    for size in ((120, 160), (150, 200)):  # the first fills any caches
+        with torch.no_grad(), as_on_a_gpu() as counting:
+            heads._detect(images, size, heads.settings_of(model)[0], trims=False)
+    assert counting.waits == 0 and counting.kernels.total() > 300
 
 
 @ON_CPU
