@@ -64,7 +64,8 @@ def view_of(
 
 @cache
 def _with_cropped_masks(head: type[nn.Module]) -> type[nn.Module]:
-    return type(head.__name__, (_CroppedMasks, head), {})
+    # The fast paths tell a user's code from ours by its module.
+    return type(head.__name__, (_CroppedMasks, head), {"__module__": head.__module__})
 
 
 class _CroppedMasks:

@@ -15,7 +15,9 @@ from pycocotools import mask as rle
 from swin_det import Detector, InputError, evaluate
 from swin_det.data.media.images import read_image
 from swin_det.evaluation.results_file import score
-from swin_det.predictor.torch_predictor import TorchPredictor
+from swin_det.models.bypass import is_unwatched
+from swin_det.predictor.model_view import view_of
+from swin_det.predictor.torch_predictor import TorchPredictor, as_list
 from tests.datasets import annotation_file, write_source
 from tests.predictions import assert_same, results, run
 
@@ -254,6 +256,10 @@ def test_each_thread_gets_its_own_threshold(detector, shapes):
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(count, scores)) == expected * 10
     assert expected[0] > expected[1]
+
+
+def test_a_view_keeps_the_models_fast_paths(detector):
+    assert is_unwatched(view_of(detector._predictor.model, None, as_list))
 
 
 def test_the_model_is_never_changed(detector, shapes):
