@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 from argparse import ArgumentParser
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
@@ -35,20 +36,24 @@ class Part(NamedTuple):
 def parts(folder: Path) -> list[Part]:
     def timing(name: str, case: str, batch: int, goal: str) -> Part:
         options = f"benchmarks {case} --batch {batch} --rounds 3 --peers mmdet"
-        return Part(f"{name}, against mmdet", options.split(), 45, goal)
+        return Part(f"{name}, against mmdet", options.split(), 35, goal)
 
     train = ["swin_det", "train", "mask_rcnn_swin_t", "--data", str(folder), "--epochs", "2"]
     train += ["--work-dir", str(folder / "run"), "--seed", "0", "--image-size", "512", "512"]
     train += ["--cfg-options", "model.backbone.init_cfg=None"]  # so that nothing is downloaded
     predict = ["swin_det", "predict", str(folder / "run/last.pth"), str(folder / "train")]
+    tests = ["pytest", "-q", *_TESTS.split(), "-k", _NEEDS_NO_GPU]
     return [
-        Part("Train and validate Mask R-CNN", train, 70),
+        Part("Train and validate Mask R-CNN", train, 65),
         Part("Predict with it", [*predict, "--out", str(folder / "found")], 30),
         timing("Mask R-CNN's training step", "mask-rcnn-train-amp", 2, "5x"),
+        timing("Its peak memory", "mask-rcnn-train-amp-peak", 2, "at most 1"),
+        timing("Cascade's training step", "cascade-train-amp", 2, "4x"),
+        timing("Lite's training step", "lite-train-amp", 2, "4x"),
         timing("Mask R-CNN's inference", "mask-rcnn-infer", 1, "5x"),
         timing("DINO's training step", "dino-train-amp", 2, "2.5x"),
         timing("Mask2Former's training step", "mask2former-train-amp", 2, "2.5x"),
-        Part("Tests", ["pytest", "-q", *_TESTS.split(), "-k", _NEEDS_NO_GPU], 190, "all pass"),
+        Part("Tests", tests + ["-n", "4"] * bool(find_spec("xdist")), 130, "all pass"),
     ]
 
 
