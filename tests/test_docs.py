@@ -15,7 +15,7 @@ import swin_det
 from swin_det.cli.main import build_parser
 from swin_det.weights.checkpoint import read_checkpoint
 from swin_det.weights.zoo import published_detectors
-from tests.manual import PAGES, ROOT, commands, examples
+from tests.manual import PAGES, ROOT, commands, for_each_version, public, versions_of
 
 METHODS = "Detector.load Detector.predict Detector.predict_each Detections.draw Detections.of"
 FORWARDS = "SwinBackbone.forward SwinClassifier.forward SinePositionEmbedding.forward"
@@ -23,19 +23,23 @@ WITHOUT_ARGUMENTS = ("InputError", "RunError", "Detector")  # users do not build
 
 
 @pytest.mark.slow
-def test_the_backbone_in_plain_torch():
-    exec(examples("backbone.md")[0], names := {})
+@for_each_version("backbone.md")
+def test_the_backbone_in_plain_torch(page):
+    exec(page["python"][0], names := {})
     assert names["model"].backbone.patch_embed.proj.weight.grad.any()
 
 
-def test_converting_a_pickle(tmp_path, monkeypatch):
+@for_each_version("weights.md")
+def test_converting_a_pickle(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("model_final.pkl").write_bytes(pickle.dumps(dict(model=dict(w=np.arange(3.0)))))
-    exec(examples("weights.md")[0], {})
+    exec(page["python"][0], {})
     assert read_checkpoint("model_final.pth").weights["w"].tolist() == [0, 1, 2]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [each for page in PAGES for each in versions_of(page.relative_to(ROOT).as_posix())]
+)
 def test_commands_have_real_flags(page):
     for arguments in commands(page):
         if not any(word.startswith("[") for word in arguments):  # a synopsis
@@ -54,9 +58,7 @@ def test_each_public_name_is_in_the_reference_with_an_example(name):
     [*sorted({*swin_det.__all__} - {*WITHOUT_ARGUMENTS}), *METHODS.split(), *FORWARDS.split()],
 )
 def test_each_argument_is_described(name):
-    described = swin_det
-    for part in name.split("."):
-        described = getattr(described, part)
+    described = public(name)
     section = re.search(
         r"^(Args|Attributes):\n(.*?)(\n\n|\Z)", inspect.getdoc(described), re.M | re.S
     )

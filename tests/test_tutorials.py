@@ -12,7 +12,7 @@ import swin_det
 from swin_det.cli.main import main
 from swin_det.weights.checkpoint import write_checkpoint
 from tests.detectors import build_detector, tiny_config
-from tests.manual import commands, examples
+from tests.manual import commands, for_each_version, for_each_version_of_docstrings
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_report", "narrowed")]
 
@@ -36,7 +36,7 @@ def photos(narrowed, shapes):
 
 def follow(page, capsys, shortened=("--epochs", "1")):
     """Run a tutorial's commands, and return the records of the comparison that it ends with."""
-    for arguments in (steps := commands(f"tutorials/{page}.md")):
+    for arguments in (steps := commands(page)):
         if arguments[0] == "train":  # of a flag that is given twice, the later one counts
             arguments += [*shortened, "--image-size", "96", "96", "--launcher", "none"]
         assert main(arguments) == 0, arguments
@@ -46,23 +46,26 @@ def follow(page, capsys, shortened=("--epochs", "1")):
 
 
 @pytest.mark.usefixtures("photos")
-def test_own_photos(capsys):
-    checkpoint, exported = follow("own_photos", capsys, ("--epochs", "4", "--seed", "0"))
+@for_each_version("tutorials/own_photos.md")
+def test_own_photos(page, capsys):
+    checkpoint, exported = follow(page, capsys, ("--epochs", "4", "--seed", "0"))
     assert exported["box_ap"] == pytest.approx(checkpoint["box_ap"], abs=1e-3)
     assert len(list(Path("found/labelme").glob("*.json"))) == 5 and any(Path("checked").iterdir())
-    exec(examples("tutorials/own_photos.md")[0], {})
+    exec(page["python"][0], {})
     assert capsys.readouterr().out.count("new_photos") == 5
 
 
 @pytest.mark.usefixtures("photos")
-def test_own_config(capsys):
-    Path("fcos_swin.py").write_text(examples("tutorials/own_config.md")[0])
-    _, frozen = follow("own_config", capsys)
+@for_each_version("tutorials/own_config.md")
+def test_own_config(page, capsys):
+    Path("fcos_swin.py").write_text(page["python"][0])
+    _, frozen = follow(page, capsys)
     assert frozen["settings"] == {"model.backbone.frozen_stages": 2}
     assert len(frozen["box_difference_interval"]) == 2
 
 
-def test_coco(real_data, capsys, monkeypatch):
+@for_each_version("tutorials/coco.md")
+def test_coco(page, real_data, capsys, monkeypatch):
     """torchrun's command runs in one process here; `test_many_processes.py` has two."""
     Path("data/coco/annotations").mkdir(parents=True)
     for split in ("train2017", "val2017"):
@@ -76,23 +79,20 @@ def test_coco(real_data, capsys, monkeypatch):
     weights = build_detector(narrow("mask_rcnn_swin_t_3x").model).state_dict()
     write_checkpoint(dict(state_dict=weights), Path("mask_rcnn_swin_tiny_patch4_window7.pth"))
     monkeypatch.setenv("SWIN_DET_MIRROR", ".")
-    authors, ours = follow("coco", capsys)
+    authors, ours = follow(page, capsys)
     assert ours["mask_difference"] == pytest.approx(ours["mask_ap"] - authors["mask_ap"])
 
 
 @pytest.mark.usefixtures("photos")
 @pytest.mark.filterwarnings("ignore:An image reached")
-def test_the_docstrings_examples():
+@for_each_version_of_docstrings()
+def test_the_docstrings_examples(docstrings):
     shutil.copy("new_photos/0001.png", "photo.jpg")
     names = {name: getattr(swin_det, name) for name in swin_det.__all__}
-    # `train` makes the checkpoint, and `Detector` the detector, that later examples use.
-    described = [names["train"], names["Detector"], names["Detector"].load]
-    described += [names["Detector"].predict, names["Detector"].predict_each]
-    described += [each for each in names.values() if each not in described]
     names["torch"] = torch
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS, verbose=False)
-    for each in described:
-        test = doctest.DocTestParser().get_doctest(each.__doc__, names, each.__name__, None, 0)
+    for each in docstrings:
+        test = doctest.DocTestParser().get_doctest(each, names, "example", None, 0)
         for example in test.examples:
             example.want = example.want or "..."  # training and loading print their logs
         assert runner.run(test, clear_globs=False).failed == 0

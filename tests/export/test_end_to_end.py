@@ -34,7 +34,7 @@ from tests.export.runtimes import (
     session,
 )
 from tests.helpers import one_and_sweep, randomized
-from tests.manual import examples
+from tests.manual import for_each_version
 from tests.predictions import assert_same, results
 from tests.runs import RELEASED
 
@@ -205,7 +205,8 @@ def test_the_command_runs_it(file, checkpoint, shapes, tmp_path):
 @pytest.mark.parametrize(
     ("number", "part"), list(enumerate(["end-to-end", "detector", "end-to-end", "end-to-end"]))
 )
-def test_the_manuals_program(number, part, file, checkpoint, photo, tmp_path, monkeypatch):
+@for_each_version("onnx.md")
+def test_the_manuals_program(page, number, part, file, checkpoint, photo, tmp_path, monkeypatch):
     import_openvino()  # with its usage reports off
     monkeypatch.chdir(tmp_path)
     shutil.copy(file, "model.onnx")
@@ -213,7 +214,7 @@ def test_the_manuals_program(number, part, file, checkpoint, photo, tmp_path, mo
         export(checkpoint, "detector.onnx")
         with pytest.raises(InputError, match="--part end-to-end"):
             Detector.load("detector.onnx")
-    exec(examples("onnx.md")[number], names := {})
+    exec(page["python"][number], names := {})
     expected = Detector.load(checkpoint).predict(photo)
     assert names["labels"].tolist() == expected.labels.tolist() != []
     np.testing.assert_allclose(names["boxes"], expected.boxes, atol=1e-2)

@@ -14,7 +14,7 @@ from swin_det import Detections, Detector, InputError
 from swin_det.data.geometry.cropped_mask import CroppedMask
 from swin_det.data.geometry.objects import Detection
 from tests.datasets import write_source
-from tests.manual import examples
+from tests.manual import for_each_version
 from tests.predictions import assert_same
 
 
@@ -124,7 +124,8 @@ def test_overlaps(detector, path):
     assert largest(True, agnostic_nms=True) <= 0.5 < largest(True)
 
 
-def test_the_line_to_supervision(detector, path):
+@for_each_version("predict.md")
+def test_the_line_to_supervision(page, detector, path):
     found = detector.predict(path)
-    exec(examples("predict.md")[-1], names := dict(found=found))
+    exec(next(each for each in page["python"] if "supervision" in each), names := dict(found=found))
     assert names["detections"].area.tolist() == found.masks.sum((1, 2)).tolist() != []

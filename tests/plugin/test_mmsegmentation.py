@@ -10,15 +10,16 @@ from mmengine.structures import PixelData
 
 from swin_det import SwinBackbone
 from tests.helpers import NARROW
-from tests.manual import examples
+from tests.manual import for_each_version
 
 
 @pytest.mark.slow
-def test_upernet_trains_a_step(tmp_path):
+@for_each_version("backbone.md")
+def test_upernet_trains_a_step(page, tmp_path):
     from mmseg.registry import MODELS
     from mmseg.structures import SegDataSample
 
-    (tmp_path / "upernet.py").write_text(examples("backbone.md")[1])
+    (tmp_path / "upernet.py").write_text(page["python"][1])
     cfg = Config.fromfile(tmp_path / "upernet.py")
     cfg.model.backbone.update(NARROW, init_cfg=None)
     cfg.model.decode_head.update(in_channels=[8, 16, 32, 64], channels=8)

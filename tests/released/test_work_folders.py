@@ -8,22 +8,32 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from swin_det import train
+from swin_det import evaluate, train
+from swin_det.evaluation.comparison import compare
 from swin_det.weights.checkpoint import read_checkpoint
 from swin_det.weights.format_1 import run_spec_in
 from tests.helpers import one_and_sweep
 from tests.released import work_folders
 from tests.released.work_folders import RUNS
-from tests.runs import FROZEN
+from tests.runs import FROZEN, RELEASED
 
-pytestmark = pytest.mark.usefixtures("without_report", "in_a_copy")
-RELEASE = Path(__file__).with_name("c379106")
-EXPECTED = json.loads((RELEASE / "expected.json").read_text())
+pytestmark = pytest.mark.usefixtures("without_report")
+FORMAT_1, FORMAT_2 = "c379106", "3d1479f"
 
 
-@pytest.fixture
-def in_a_copy(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(RELEASE, tmp_path / "release"))
+@pytest.fixture(autouse=True, params=[FORMAT_1, FORMAT_2])
+def release(request, tmp_path, monkeypatch):
+    """The test runs in a copy of the release's files."""
+    monkeypatch.chdir(shutil.copytree(RELEASED / request.param, tmp_path / "release"))
+    return RELEASED / request.param
+
+
+def only(commit):
+    return pytest.mark.parametrize("release", [commit], indirect=True)
+
+
+def recorded(name):
+    return json.loads(Path("expected.json").read_text())[name]
 
 
 def assert_same_objects(found, expected):
@@ -36,7 +46,7 @@ def assert_same_objects(found, expected):
 
 @pytest.mark.parametrize("name", RUNS)
 def test_test(name):
-    found, expected = work_folders.scored(name, with_config=False), EXPECTED[name]["test"]
+    found, expected = work_folders.scored(name, with_config=False), recorded(name)["test"]
     assert found["metrics"] == expected["metrics"]
     np.testing.assert_allclose(sorted(found["scores"]), sorted(expected["scores"]), atol=1e-4)
 
@@ -44,30 +54,30 @@ def test_test(name):
 @pytest.mark.parametrize("name", RUNS)
 def test_predict(name):
     found = work_folders.predicted(f"{name}/best.pth", work_folders.first_image(name))
-    assert_same_objects(found, EXPECTED[name]["predict"])
+    assert_same_objects(found, recorded(name)["predict"])
 
 
 def test_the_releases_own_onnx_file():
     found = work_folders.predicted("held_out.onnx", work_folders.first_image("held_out"))
-    assert_same_objects(found, EXPECTED["held_out"]["export"])
+    assert_same_objects(found, recorded("held_out")["export"])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", one_and_sweep("lite", "held_out", "tiled"))
 def test_export(name):
-    assert_same_objects(work_folders.exported(name), EXPECTED[name]["export"])
+    assert_same_objects(work_folders.exported(name), recorded(name)["export"])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", RUNS)
-def test_resume(name):
-    found, expected = work_folders.resumed(name), EXPECTED[name]["resume"]
+def test_resume(name, release):
+    found, expected = work_folders.resumed(name), recorded(name)["resume"]
     assert len(expected["losses"]) == work_folders.STEPS_LEFT
     np.testing.assert_allclose(found["losses"], expected["losses"], rtol=1e-4)
     np.testing.assert_allclose(found["weight_norms"], expected["weight_norms"], rtol=1e-3)
     assert found["metrics"] == expected["metrics"]
     assert not list(Path(name).glob("before_*"))
-    before, after = (read_checkpoint(f / name / "last.pth") for f in (RELEASE, Path()))
+    before, after = (read_checkpoint(f / name / "last.pth") for f in (release, Path()))
     groups = [len(each.extras["optimizer"]["param_groups"]) for each in (before, after)]
     assert groups[1] <= 3 and groups[0] > 50
 
@@ -76,10 +86,11 @@ def test_resume(name):
 def test_test_with_the_config(name):
     """The release took the `image_size` of lite's config for a flag, and scored it otherwise."""
     assert (
-        work_folders.scored(name, with_config=True)["metrics"] == EXPECTED[name]["test"]["metrics"]
+        work_folders.scored(name, with_config=True)["metrics"] == recorded(name)["test"]["metrics"]
     )
 
 
+@only(FORMAT_1)
 def test_the_choices_of_format_1():
     held_out, tiled, lite = (read_checkpoint(f"{name}/last.pth").spec for name in RUNS)
     assert (held_out.image_size, tiled.image_size, lite.image_size) == ((96, 96), (96, 96), None)
@@ -90,6 +101,7 @@ def test_the_choices_of_format_1():
     assert lite.category_ids == (("disc", 1), ("square", 2), ("triangle", 3))
 
 
+@only(FORMAT_1)
 def test_a_configs_own_variables_are_no_choices_of_its_run():
     config = read_checkpoint("lite/last.pth").config
     variables = dict(
@@ -100,10 +112,19 @@ def test_a_configs_own_variables_are_no_choices_of_its_run():
 
 
 @pytest.mark.slow
+@only(FORMAT_1)
 def test_lite_with_its_unused_stage_starts_a_run_without():
     options = dict(data="8_bit", epochs=1, work_dir="new", cfg_options=FROZEN)
     scores = train("lite.py", start_from="lite/best.pth", **options)
-    assert scores == EXPECTED["lite"]["test"]["metrics"]
+    assert scores == recorded("lite")["test"]["metrics"]
     before, after = (read_checkpoint(f"{name}/best.pth").weights for name in ("lite", "new"))
     unused = {name for name in before if "stages.3." in name or "stages.2.downsample" in name}
     assert before.keys() - after.keys() == unused != set()
+
+
+@only(FORMAT_2)
+def test_the_scores_of_a_finished_run_pair_with_new_ones():
+    evaluate("finished/best.pth", data="12_bit", work_dir="again")
+    released, again = compare(["finished", "again"])
+    assert released["box_ap"] == pytest.approx(again["box_ap"]) and released["box_ap"] > 0
+    assert again["box_difference_interval"] == pytest.approx([0, 0], abs=1e-6)

@@ -31,6 +31,7 @@ RUNS = {
     "lite": ("lite.py", "8_bit", "--accumulate 2"),
 }
 STEPS_LEFT = 3
+FINISHED = "held_out"  # the run whose exported file and final results are kept too
 
 
 def train_command(name):
@@ -123,6 +124,12 @@ def record():
             export=exported(name),
             resume=resumed(name),
         )
+        if name == FINISHED:
+            Path("finished").mkdir()
+            for file in ("best.pth", "metrics.json", "scores.json"):
+                shutil.copy(Path(name, file), "finished")
+        else:
+            Path(f"{name}.onnx").unlink()
         shutil.rmtree(name)
         Path(name).mkdir()
         for file, contents in stopped.items():
