@@ -11,7 +11,7 @@ from PIL import Image
 
 from benchmarks.timing import Run, in_turn, speed_up
 from swin_det import Detector
-from swin_det.engine.process import describe_processor
+from swin_det.devices import describe_processor
 
 
 def main() -> None:

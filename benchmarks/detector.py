@@ -25,19 +25,19 @@ from benchmarks.backbone import Setup, as_row
 from benchmarks.timing import Run, in_turn
 from swin_det.batched.packing import PACKED, Packer
 from swin_det.batched.support import obstacle
+from swin_det.choices import Plan
 from swin_det.compat import mmcv_ops
 from swin_det.config.apply import apply
 from swin_det.config.loading import load_config
-from swin_det.config.model import build_model
-from swin_det.config.runtime import execution_on
+from swin_det.config.runtime import execution_on, fuse_adamw
 from swin_det.engine.guard import DivergenceGuard
 from swin_det.engine.message_hub import DeferringHub
 from swin_det.engine.steps import make_step
+from swin_det.inference.torch_predictor.predictor import Running, TorchPredictor, as_list
+from swin_det.inference.torch_predictor.saved_model import SavedModel
+from swin_det.planning.building import build_model
 from swin_det.plugin.detectors import plain_name
 from swin_det.plugin.param_groups import merge_groups
-from swin_det.predictor.saved_model import SavedModel
-from swin_det.predictor.torch_predictor import Running, TorchPredictor, as_list
-from swin_det.run_spec import RunSpec
 
 from mmcv.ops import multi_scale_deform_attn
 from mmdet.structures import DetDataSample
@@ -88,7 +88,7 @@ def build_mmdets(cfg: Config) -> Any:
 
 def training_step(model: Any, cfg: Config, execution: str) -> Step:
     """Return our step as `train` runs it, with its optimizer and its guard."""
-    wrapper = build_optim_wrapper(model, apply(cfg, RunSpec(fuses_optimizer=True)).optim_wrapper)
+    wrapper = build_optim_wrapper(model, apply(cfg, Plan(edits=(fuse_adamw,))).optim_wrapper)
     wrapper.message_hub = DeferringHub("benchmarks")
     merge_groups(wrapper.optimizer)
     logger = logging.getLogger("benchmarks")

@@ -18,15 +18,16 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from swin_det.choices import Plan
 from swin_det.config.loading import load_config
 from swin_det.data.media.video import Frame, writing_video
-from swin_det.engine.process import describe_processor, this_machine
-from swin_det.inference.overlap import Threads
+from swin_det.devices import describe_processor
+from swin_det.inference.detections import Detections
+from swin_det.inference.overlap import Threads, cores_at_hand
 from swin_det.inference.predict import predict
-from swin_det.predictor.batched import BatchedHeads
-from swin_det.predictor.detections import Detections
-from swin_det.predictor.saved_model import model_of
-from swin_det.run_spec import RunSpec
+from swin_det.inference.torch_predictor.batched import BatchedHeads
+from swin_det.inference.torch_predictor.predictor import predictor_of
+from swin_det.inference.torch_predictor.saved_model import model_of
 
 SIZE, OBJECTS = (640, 480), 10
 _MASK_SIDE, _SCALE = 28, 800 / 480
@@ -62,15 +63,15 @@ def write_inputs(folder: Path, count: int, photo: Path | None) -> dict[str, Path
 @contextmanager
 def with_recorded_answers(draws: bool) -> Iterator[None]:
     """Within, `predict` runs Mask R-CNN's host side as it does beside a GPU."""
-    saved = model_of(load_config("mask_rcnn_swin_t"), RunSpec(), None, "mask_rcnn_swin_t")
-    rows, threads = recorded_rows(), Threads.suiting("cuda", this_machine("none").cores)
+    saved = model_of(load_config("mask_rcnn_swin_t"), Plan(), None, "mask_rcnn_swin_t")
+    rows, threads = recorded_rows(), Threads.suiting("cuda", cores_at_hand())
 
     def answer(heads: BatchedHeads, images: Any, *_: Any) -> Tensor:
         return rows.expand(len(images.pixels), -1, -1)
 
     with ExitStack() as stack:
-        loaded = saved, torch.device("cpu")
-        stack.enter_context(patch("swin_det.inference.predict.load_saved", lambda *_: loaded))
+        loaded = predictor_of(saved, torch.device("cpu"), execution="batched")
+        stack.enter_context(patch("swin_det.inference.predict.load_predictor", return_value=loaded))
         stack.enter_context(patch.object(BatchedHeads, "run", answer))
         stack.enter_context(patch.object(Threads, "suiting", lambda *_: threads))
         if not draws:

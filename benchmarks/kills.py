@@ -67,7 +67,7 @@ def main(root: Path) -> None:
         _wait_for("*.py", folder, process)
         time.sleep(chance.uniform(0, seconds * (0.7 if aims_at_a_write else 1)))
         if aims_at_a_write:
-            _wait_for("*.pth.partial", folder, process)
+            _wait_for("*.pth.*.partial", folder, process)
         assert process.pid is not None
         os.killpg(process.pid, signal.SIGKILL)
         process.join()

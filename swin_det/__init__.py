@@ -12,26 +12,41 @@ from swin_det.compat.imports import explaining_missing_libraries, import_us_firs
 from swin_det.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from swin_det.engine.evaluate import evaluate
+    from swin_det.commands.evaluate import evaluate
     from swin_det.engine.train import train
+    from swin_det.inference.detections import Detections
     from swin_det.inference.detector import Detector
     from swin_det.models.sine import SinePositionEmbedding
     from swin_det.plugin import SwinBackbone, SwinClassifier, SwinV2Backbone
-    from swin_det.predictor.detections import Detections
 
-__version__ = "0.1.0"
-__all__ = ["InputError", "RunError", "SinePositionEmbedding"]
-_MODULE_OF = {"SinePositionEmbedding": "models.sine"}
+__version__ = "0.2.0"
+_MODULE_OF = dict(
+    Detections="inference.detections",
+    Detector="inference.detector",
+    SinePositionEmbedding="models.sine",
+    SwinBackbone="plugin",
+    SwinClassifier="plugin",
+    SwinV2Backbone="plugin",
+    evaluate="commands.evaluate",
+    train="engine.train",
+)
+__all__ = [
+    "Detections",
+    "Detector",
+    "InputError",
+    "RunError",
+    "SinePositionEmbedding",
+    "SwinBackbone",
+    "SwinClassifier",
+    "SwinV2Backbone",
+    "evaluate",
+    "train",
+]
 
-# `ops` and `models` stay importable on a machine that has torch alone.
-if find_spec("mmdet") is not None:
+# `ops` and `models` need only torch, and an exported file needs neither torch nor mmdet.
+if find_spec("wrapt") is not None:
     from wrapt import when_imported
 
-    __all__ += ["Detections", "Detector", "SwinBackbone", "SwinClassifier", "SwinV2Backbone"]
-    __all__ += ["evaluate", "train"]
-    _MODULE_OF |= dict(Detections="predictor.detections", Detector="inference.detector")
-    _MODULE_OF |= dict(SwinBackbone="plugin", SwinClassifier="plugin", SwinV2Backbone="plugin")
-    _MODULE_OF |= dict(evaluate="engine.evaluate", train="engine.train")
     when_imported("mmengine")(lambda _: import_module("swin_det.engine.mmengine_internals"))
     when_imported("mmcv")(lambda _: import_module("swin_det.compat.mmcv_ops").supply_if_missing())
     when_imported("mmcv.ops.multi_scale_deform_attn")(

@@ -47,9 +47,6 @@ class Overrides:
         decided = [f"{path}." for path in _decided_paths(self.values)]
         return any(f"{path}.".startswith(start) for path in paths for start in decided)
 
-    def only(self, *keys: str) -> "Overrides":
-        return Overrides({key: value for key, value in self.values.items() if key in keys})
-
 
 def _decided_paths(values: Mapping[str, Any]) -> Iterator[str]:
     for key, value in values.items():

@@ -1,4 +1,4 @@
-"""The commands' choices and their files' names, apart from the code that is slow to import."""
+"""The commands' choices and defaults, apart from the code that is slow to import."""
 
 from pathlib import Path
 
@@ -13,10 +13,6 @@ SPLITS = ("train", "val", "test")
 TABLE_FORMATS = ("markdown", "latex", "csv")
 DEFAULT_SCORE = 0.3
 COCO_MAX_DETECTIONS = 100
-
-# The files of a work folder
-LAST, BEST, METRICS, EPOCHS = "last.pth", "best.pth", "metrics.json", "results.csv"
-DETECTIONS, MISTAKES, SCORES = "detections.json", "mistakes.csv", "scores.json"
 
 _PACKAGE = Path(__file__).resolve().parent
 # Inside the package when installed from a wheel; beside it in a checkout.

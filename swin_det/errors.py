@@ -1,7 +1,5 @@
 """The errors that commands report without a traceback, and helpers for their messages."""
 
-import logging
-import sys
 from collections.abc import Iterable
 from importlib import import_module
 from signal import Signals
@@ -63,16 +61,6 @@ class Stopped(KeyboardInterrupt):
         self.signal_number = signal_number
 
 
-class Notes(list[tuple[int, str]]):
-    """What is found out before a run has a log, with each line's level. Empty texts are ignored."""
-
-    def info(self, *texts: str | None) -> None:
-        self.extend((logging.INFO, printable(text)) for text in texts if text)
-
-    def warn(self, *texts: str | None) -> None:
-        self.extend((logging.WARNING, printable(text)) for text in texts if text)
-
-
 def some_of(items: Iterable[object], limit: int = 5) -> str:
     """List the first few items for a message, and count the rest."""
     names = [str(item) for item in items]
@@ -83,11 +71,6 @@ def some_of(items: Iterable[object], limit: int = 5) -> str:
 def printable(text: str) -> str:
     """Spell out control characters, which a terminal would obey."""
     return "".join(ascii(c)[1:-1] if category(c) in ("Cc", "Cs") else c for c in text)
-
-
-def tell(message: str) -> None:
-    """Print a line for a command that has no log. Standard output is kept for their results."""
-    print(printable(f"swin-det: {message}"), file=sys.stderr)
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -3,10 +3,10 @@
 import sys
 
 from swin_det.cli.main import main
-from swin_det.engine import runner
+from swin_det.reporting import results
 from tests.helpers import speed_up_mmengine
 
 if __name__ == "__main__":
     speed_up_mmengine(setattr)
-    runner.write_report = lambda *_: None
+    results.write_report = lambda *_: None
     sys.exit(main())

@@ -108,7 +108,7 @@ def trained(tmp_path_factory):
     """The demo's folder after a short run, and its scores. All test processes share one run."""
     from filelock import FileLock
 
-    from swin_det.engine.demo import demo
+    from swin_det.commands.demo import demo
 
     root = tmp_path_factory.getbasetemp()
     root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
@@ -131,7 +131,7 @@ def tiny(tmp_path_factory):
 @pytest.fixture
 def without_report(monkeypatch):
     """Drawing it, and its picture of a batch, takes longer than a tiny run."""
-    monkeypatch.setattr("swin_det.engine.runner.write_report", lambda *_: None)
+    monkeypatch.setattr("swin_det.reporting.results.write_report", lambda *_: None)
     monkeypatch.setattr("swin_det.engine.batch_picture._SAMPLES", 0)
 
 

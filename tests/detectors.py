@@ -8,8 +8,8 @@ from mmengine.structures import InstanceData
 
 from swin_det.config.image_size import set_image_size
 from swin_det.config.loading import load_config
-from swin_det.config.model import build_model
 from swin_det.config_dicts import nested_dicts
+from swin_det.planning.building import build_model
 
 from mmdet.structures import DetDataSample
 from mmdet.structures.mask import BitmapMasks

@@ -8,14 +8,15 @@ from pathlib import Path
 import pytest
 import torch
 
+from swin_det.choices import Request
 from swin_det.config.apply import apply
 from swin_det.config.loading import load_config
-from swin_det.config.reading import read_training_data
-from swin_det.config.resolve import resolve
 from swin_det.config.runtime import Machine
+from swin_det.config_dicts import Overrides
 from swin_det.data.labels.source import DataSource, source_of
 from swin_det.engine.console import ProgressHook
-from swin_det.run_spec import RunSpec
+from swin_det.planning.reading import read_training_data
+from swin_det.planning.training import plan_training
 from swin_det.weights.checkpoint import Checkpoint, plain
 
 RELEASED = Path(__file__).with_name("released")
@@ -23,20 +24,27 @@ FROZEN = {"optim_wrapper.optimizer.lr": 0.0}
 ON_CPU = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU's sums vary from run to run")
 
 
-class Plan:
+class Planned:
     """What `train` would do with these flags, worked out with no model."""
 
-    def __init__(self, config, data, checkpoint=None, machine=None, resume=False, **flags):
+    def __init__(
+        self, config, data, checkpoint=None, machine=None, resume=False, cfg_options=(), **flags
+    ):
         cfg = load_config(config) if isinstance(config, str | Path) else config
-        flags = replace(RunSpec.of_flags(**flags), work_dir=Path("run"), resume=resume)
-        run_data = read_training_data(cfg, flags, source_of(data, DataSource()))
-        self.spec, notes = resolve(cfg, flags, run_data, checkpoint, machine or Machine())
-        self.cfg, self.notes = apply(cfg, self.spec), "\n".join(text for _, text in notes)
+        request = Request(overrides=Overrides(dict(cfg_options)), **flags)
+        self.data = read_training_data(cfg, request, source_of(data, DataSource()))
+        plan, notes = plan_training(
+            cfg, request, self.data, checkpoint, resume, machine or Machine()
+        )
+        self.plan, self.record = replace(plan, work_dir=Path("run")), plan.record
+        self.cfg, self.notes = apply(cfg, self.plan), "\n".join(text for _, text in notes)
 
     def contents(self, weights=None):
         """The run's `last.pth`, with these weights in place of a model's."""
-        meta = dict(cfg_dict=self.cfg.to_dict(), run=self.spec.to_saved(), epoch=1, iter=1, seed=3)
-        meta["dataset_meta"] = dict(classes=self.spec.classes)
+        meta = dict(
+            cfg_dict=self.cfg.to_dict(), run=self.record.to_saved(), epoch=1, iter=1, seed=3
+        )
+        meta["dataset_meta"] = dict(classes=self.plan.classes)
         return dict(state_dict=weights or dict(w=torch.ones(1)), meta=plain(meta), optimizer={})
 
     def checkpoint(self, weights=None):

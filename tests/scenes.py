@@ -41,5 +41,5 @@ def scenes(seed, images, classes=3, objects=3, crowds=0.0, jitter=0.08, false=1)
     return Annotations(Path("scenes.json"), records, labels, names, names, []), found
 
 
-def evaluated(truth, found, kinds=("bbox",), scorer="pycocotools"):
-    return score_detections(truth, found, truth.classes, kinds, scorer)
+def evaluated(truth, found, kinds=("bbox",), scorer=None):
+    return score_detections(truth, found, kinds, scorer)

@@ -75,7 +75,7 @@ def test_the_model_imports_with_torch_alone():
 import sys
 sys.modules.update(dict.fromkeys(["mmdet", "mmcv", "mmengine", "wrapt", "torchvision"]))
 import swin_det.models.trunk
-assert swin_det.SinePositionEmbedding and "Detector" not in swin_det.__all__
+assert swin_det.SinePositionEmbedding and swin_det.InputError
 """
     run(program)
 

@@ -24,7 +24,7 @@ def narrow(config):
 @pytest.fixture
 def narrowed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for module in ("engine.train", "config.saved"):
+    for module in ("engine.train", "planning.saved"):
         monkeypatch.setattr(f"swin_det.{module}.load_config", narrow)
 
 

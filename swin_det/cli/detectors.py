@@ -71,14 +71,14 @@ def _score(text: str) -> float | str:
 
 
 def run_predict(**options: Any) -> None:
-    from swin_det.inference.label_writers import WRITERS
     from swin_det.inference.predict import predict
-    from swin_det.inference.results import RESULTS
+    from swin_det.reporting.label_writers import WRITERS
+    from swin_det.work_folder import PREDICTIONS
 
     done, out = predict(**options), options["out"]
     if done.counts:
         print(table(["Class", "Objects"], [[name, str(n)] for name, n in done.counts.items()]))
-    print(f"Images: {done.images}. Objects: {sum(done.counts.values())}. See {out / RESULTS}")
+    print(f"Images: {done.images}. Objects: {sum(done.counts.values())}. See {out / PREDICTIONS}")
     print(
         f"Minimum score: {done.score}. Speed: {done.images / done.seconds:.3g} images/s, with "
         f"{1000 * done.model_seconds / done.images:.0f} ms of each in the model."

@@ -29,8 +29,8 @@ def run_doctor(benchmark: bool, device: str | None) -> None:
 
 
 def _benchmark(device: str | None) -> None:
+    from swin_det.devices import choose_device
     from swin_det.diagnostics.benchmark import benchmark
-    from swin_det.engine.process import choose_device
 
     verdicts = benchmark(chosen := choose_device(device))
     working = [each for each in verdicts if not each.problem]

@@ -34,7 +34,7 @@ def add_skip_missing(parser: ArgumentParser) -> None:
 
 
 def add_scorer(parser: ArgumentParser) -> None:
-    text = "what computes AP; default: pycocotools. hotcoco is faster, and needs its extra"
+    text = "have this library compute the same figures, more slowly; hotcoco needs its extra"
     parser.add_argument("--scorer", choices=SCORERS, help=text)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import sys
 import traceback
 from argparse import REMAINDER, ArgumentParser, BooleanOptionalAction
 from collections.abc import Callable, Sequence
@@ -25,8 +26,8 @@ def add_demo(parser: ArgumentParser) -> None:
 
 
 def run_demo(work_dir: Path, **options: Any) -> None:
-    from swin_det.engine.demo import PICTURES, demo
-    from swin_det.reporting.report import REPORT
+    from swin_det.commands.demo import PICTURES, demo
+    from swin_det.work_folder import REPORT
 
     print_scores(demo(work_dir, **options))
     print(f"Ground truth (left) beside predictions (right): {work_dir / PICTURES}")
@@ -47,7 +48,6 @@ def add_train(parser: ArgumentParser) -> None:
     add("--no-flip", action="store_true", help="never mirror images, as left and right matter")
     text = "also log to these; each needs the extra of its name"
     add("--log", nargs="+", action="extend", choices=LOGGERS, default=[], help=text)
-    add("--tensorboard", action="store_true", help="the same as --log tensorboard")
     text = "train for this many epochs, and scale the learning rate schedule to them"
     add("--epochs", type=flags.count, metavar="N", help=text)
     add("--accumulate", type=flags.count, metavar="N", help="accumulate gradients over N batches")
@@ -86,7 +86,7 @@ def add_test(parser: ArgumentParser) -> None:
 
 
 def run_test(**options: Any) -> None:
-    from swin_det.engine.evaluate import evaluate
+    from swin_det.commands.evaluate import evaluate
 
     _run_job(evaluate, **options)
 
@@ -100,7 +100,7 @@ def add_run(parser: ArgumentParser) -> None:
 
 
 def run_run(script: str, arguments: list[str]) -> None:
-    from swin_det.engine.scripts import find_script, run_script
+    from swin_det.commands.scripts import find_script, run_script
 
     path = find_script(script)
     try:
@@ -111,17 +111,20 @@ def run_run(script: str, arguments: list[str]) -> None:
 
 
 def _run_job(job: Callable[..., Any], local_rank: object, **options: Any) -> None:
-    from mmengine.dist import is_distributed, is_main_process
-    from torch.distributed import destroy_process_group
-
     metrics = job(**options)
-    if is_main_process():
+    distributed = sys.modules.get("torch.distributed")  # an exported file is scored without it
+    group = (
+        distributed
+        if distributed and distributed.is_available() and distributed.is_initialized()
+        else None
+    )
+    if group is None or group.get_rank() == 0:
         if any(value is not None for value in metrics.values()):
             print_scores(metrics)
         for line in getattr(metrics, "summary", ()):
             print(printable(line))
-    if is_distributed():
-        destroy_process_group()
+    if group is not None:
+        group.destroy_process_group()
 
 
 def resume_command(arguments: Sequence[str]) -> str:

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from multiprocessing import current_process
 
+_LEFT_OUT_FOR_SERVING = ("torch", "torchvision", "mmengine", "mmcv", "mmdet", "cv2", "av")
+
 
 class MissingLibraryError(ImportError):
     pass
@@ -12,11 +14,16 @@ class MissingLibraryError(ImportError):
 
 @contextmanager
 def explaining_missing_libraries() -> Iterator[None]:
-    """Name the remedy where OpenCV cannot load. mmcv 2 and mmengine 0.10 require `opencv-python`,
-    which links to a desktop's libraries."""
+    """Name the remedy where a library cannot load. An environment for exported files lacks most,
+    and `opencv-python`, which mmcv 2 and mmengine 0.10 require, links to a desktop's libraries."""
     try:
         yield
     except ImportError as error:
+        if isinstance(error, ModuleNotFoundError) and error.name in _LEFT_OUT_FOR_SERVING:
+            raise MissingLibraryError(
+                f"This needs {error.name}, which is not installed. Install swin_det with its "
+                "dependencies: `pip install .` in its checkout."
+            ) from error
         if not re.match(r"lib(GL|glib|gthread|xcb|X|SM|ICE).*cannot open shared", str(error)):
             raise
         raise MissingLibraryError(

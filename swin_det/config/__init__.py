@@ -1,1 +1,1 @@
-"""Loading a config, overriding it for each flag, and building its model."""
+"""Loading an mmengine config, and each edit that a plan makes to it."""

@@ -96,7 +96,7 @@ def _score_apart(cfg: Config, phase: Phase, locations: list[Location]) -> None:
 
 
 @contextmanager
-def lending(splits: Sequence[Split], *parts: Any) -> Iterator[None]:
+def with_preloaded_annotations(splits: Sequence[Split], *parts: Any) -> Iterator[None]:
     """Give the data sets and metrics in these parts of a config their annotations, for as long as
     it takes to build them. A saved config holds only the paths."""
     nodes = list(nested_dicts(parts))

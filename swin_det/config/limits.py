@@ -1,11 +1,9 @@
 """The limits on a model's proposals and detections, which `--max-detections` sets."""
 
 from collections.abc import Iterable
-from math import ceil
 from typing import Any
 
 from swin_det.config_dicts import nested_dicts
-from swin_det.constants import COCO_MAX_DETECTIONS
 from swin_det.data.labels.splits import Split
 from swin_det.errors import InputError
 
@@ -65,11 +63,6 @@ def raise_proposals(test_cfg: Any, count: int) -> None:
 def _raise_limit(node: dict[str, Any], key: str, count: int) -> None:
     if 0 < node.get(key, 0) < count:  # one that is absent, or not above 0, is no limit
         node[key] = count
-
-
-def limit_for(most_objects: int) -> int:
-    """Return a limit with room for false positives, and for images that are more crowded still."""
-    return max(ceil(1.5 * most_objects / 100) * 100, COCO_MAX_DETECTIONS)
 
 
 def most_objects_in(splits: Iterable[Split], tile: int | None = None) -> int:

@@ -10,6 +10,7 @@ from typing import Any
 
 from mmengine.config import Config
 
+from swin_det.config_dicts import Overrides
 from swin_det.constants import CONFIGS
 from swin_det.errors import InputError, MissingOpError, RunError
 from swin_det.weights.zoo import MMDET, find_published, mmdet_configs
@@ -58,8 +59,9 @@ def require_keys(cfg: Config, *keys: str) -> None:
         raise InputError(f"{cfg.filename} needs {', '.join(keys[:-1])} and {keys[-1]}.")
 
 
-def default_work_dir(cfg: Config) -> Path:
-    return Path(cfg.get("work_dir") or Path("work_dirs", Path(cfg.filename).stem)).expanduser()
+def stated_in(cfg: Config, overrides: Overrides, key: str) -> Any:
+    """Return a top-level entry, as `--cfg-options` or else the config has it."""
+    return overrides.values.get(key, cfg.get(key))
 
 
 def merge_options(cfg: Config, options: Mapping[str, Any] | None) -> None:

@@ -1,6 +1,7 @@
 """The parts of a config that say how a run is carried out: workers, precision, logs and files."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from mmengine.config import Config
@@ -86,15 +87,20 @@ def use_our_checkpointer(cfg: Config) -> None:
     given = dict(cfg.setdefault("default_hooks", {}).get("checkpoint") or {})
     kind = type_name(given) if "type" in given else _MMENGINES_HOOK
     options = {k: v for k, v in given.items() if k not in ("type", "_scope_", "priority")}
-    ours = _WHEN_TO_SAVE | {"extra_files"}
-    ours |= {key for key in ("save_best", "rule") if isinstance(options.get(key), str)}
-    if kind != _MMENGINES_HOOK and (kind != _OUR_HOOK or options.keys() <= ours):
+    is_as_wanted = options.keys() <= _WHEN_TO_SAVE | {"extra_files"}
+    if kind != _MMENGINES_HOOK and (kind != _OUR_HOOK or is_as_wanted):
         return
     hook = dict(type=_OUR_HOOK, **{key: options[key] for key in options.keys() & _WHEN_TO_SAVE})
-    options = options.pop("extra_files", {}) | options
+    options = (options.pop("extra_files", None) or {}) | options
     if any(value is not None for key, value in options.items() if key not in _WHEN_TO_SAVE):
         hook["extra_files"] = options
     cfg.default_hooks["checkpoint"] = hook
+
+
+def draw_with_mmdet(cfg: Config, folder: Path) -> None:
+    out_dir = str(folder.absolute())  # a relative one would go under the log's
+    hook = dict(type="DetVisualizationHook", draw=True, test_out_dir=out_dir)
+    cfg.merge_from_dict({"default_hooks.visualization": hook})
 
 
 def options_without_effect(cfg: Config) -> Iterator[str]:
@@ -102,7 +108,7 @@ def options_without_effect(cfg: Config) -> Iterator[str]:
     metrics = [metric for phase in PHASES for metric in metrics_of(cfg, phase)]
     ours = [metric for metric in metrics if metric["type"] == "NamedCocoMetric"]
     if any(metric.get("use_mp_eval") for metric in ours):
-        yield "The metric's use_mp_eval has no effect. For faster scoring, use --scorer hotcoco."
+        yield "The metric's use_mp_eval has no effect, as one process scores quickly enough."
     if any(metric.get("sort_categories") for metric in ours):
         yield "The metric's sort_categories has no effect, as classes are matched by name."
     steps = nested_dicts([cfg.get(f"{phase}_dataloader") for phase in PHASES])

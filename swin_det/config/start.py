@@ -5,22 +5,10 @@ from typing import Any
 
 from mmengine.config import Config
 
+from swin_det.choices import Start
 from swin_det.config.classes import COCO_NAMES, set_class_count, training_classes
-from swin_det.config.loading import config_errors
-from swin_det.config.model import class_layers, weights_outline
 from swin_det.config_dicts import nested_dicts
-from swin_det.run_spec import Start
-from swin_det.weights.checkpoint import Checkpoint, plain
-from swin_det.weights.fitting import describe_mismatch, is_past_stage
-from swin_det.weights.layouts import (
-    BIAS_TABLE,
-    Weights,
-    find_swin,
-    stage_count,
-    swin_prefixes,
-    under_prefix,
-    with_prefix,
-)
+from swin_det.weights.checkpoint import plain
 
 _COCO_ANCHOR_SCALES = [8]
 # What a head's outputs mean, which the shapes of its weights do not show.
@@ -63,26 +51,3 @@ def _take_model(cfg: Config, model: Any) -> None:
         if "sampler" in stage:
             stage["sampler"]["num"] = recipe.train_cfg.rcnn.sampler.num
     set_class_count(cfg.model, len(training_classes(cfg) or COCO_NAMES))
-
-
-def describe_misfit(cfg: Config, checkpoint: Checkpoint) -> str:
-    """Say how the weights differ from those of the config's model; empty if they fit. Classes and
-    windows may differ, and either side may lack the mask branch."""
-    with config_errors(f"Cannot build the model of {cfg.filename}"):
-        wanted = weights_outline(cfg.model, len(checkpoint.classes or COCO_NAMES))
-        free = class_layers(cfg.model) if checkpoint.classes is None else {}
-    given = checkpoint.weights
-    if len(swin_prefixes(given)) == 1:
-        found = find_swin(given, checkpoint.source)
-        swin = found.swin
-        if (cfg.model.get("backbone") or {}).get("prune_unused_stages"):
-            stages = stage_count(under_prefix(wanted, "backbone."))
-            swin = {name: value for name, value in swin.items() if not is_past_stage(name, stages)}
-        given = with_prefix(swin, "backbone.") | found.others
-    both_have_masks = all(any(".mask_head." in name for name in each) for each in (wanted, given))
-
-    def compared(weights: Weights) -> Weights:
-        names = (name for name in weights if name not in free and not name.endswith(BIAS_TABLE))
-        return {k: weights[k] for k in names if both_have_masks or ".mask_head." not in k}
-
-    return describe_mismatch(compared(wanted), compared(given))

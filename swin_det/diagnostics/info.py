@@ -8,20 +8,15 @@ from mmengine.config import Config
 
 from swin_det.config.image_size import test_scale
 from swin_det.config.loading import is_checkpoint, load_config
-from swin_det.config.trained import read_detector, trained_config
 from swin_det.diagnostics.plots import draw_architecture
 from swin_det.diagnostics.speed import Speed, measure_file_speed, measure_speed
-from swin_det.engine.cost import Summary, countable_model, summarize
 from swin_det.errors import InputError
 from swin_det.files import writing_to
+from swin_det.inference.onnx_file import OnnxFile
+from swin_det.inference.onnx_predictor import is_onnx, load_onnx, refuse_runtime
+from swin_det.planning.cost import Summary, countable_model, summarize
+from swin_det.planning.trained import read_detector, trained_config
 from swin_det.plugin.loading import load_weights
-from swin_det.predictor.onnx_predictor import (
-    is_onnx,
-    load_onnx,
-    metadata_of,
-    read_graph,
-    refuse_runtime,
-)
 from swin_det.weights.checkpoint import Checkpoint
 from swin_det.weights.layouts import under_prefix
 
@@ -63,7 +58,7 @@ def info(
         return Description(_summarize_file(source), timed)
     refuse_runtime(runtime, source)
     cfg, checkpoint = _read(source, config)
-    trained_size = test_scale(cfg) if checkpoint and checkpoint.spec.image_size else None
+    trained_size = test_scale(cfg) if checkpoint and checkpoint.record.image_size else None
     summary = summarize(cfg, image_size or trained_size)
     if plots is not None:
         _draw(cfg, checkpoint, plots.expanduser())
@@ -73,15 +68,10 @@ def info(
 
 
 def _summarize_file(source: str | Path) -> FileSummary:
-    graph = read_graph(source)
-    facts, keys = metadata_of(graph), ("parameters", "int8", "image_size", "proposals", "classes")
-    return FileSummary(
-        round(Path(source).expanduser().stat().st_size / 1e6, 1),
-        len(graph.graph.node),
-        [each.name for each in graph.graph.input],
-        [each.name for each in graph.graph.output],
-        *map(facts.get, keys),
-    )
+    file = OnnxFile.read(source)
+    facts = map(file.facts.get, ("parameters", "int8", "image_size", "proposals", "classes"))
+    megabytes = round(len(file.contents) / 1e6, 1)
+    return FileSummary(megabytes, file.node_count, file.inputs, file.outputs, *facts)
 
 
 def _read(source: str | Path, config: str | Path | None) -> tuple[Config, Checkpoint | None]:

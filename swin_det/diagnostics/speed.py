@@ -12,17 +12,19 @@ import numpy as np
 import torch
 from mmengine.config import Config
 
+from swin_det.choices import Request, RunRecord
 from swin_det.config.data import locations_of
 from swin_det.config.image_size import test_scale
 from swin_det.data.labels.splits import read_splits
-from swin_det.engine.process import choose_device, describe_processor
+from swin_det.devices import choose_device, describe_processor
 from swin_det.errors import InputError
+from swin_det.inference.base import LimitWarning
 from swin_det.inference.detector import Detector
-from swin_det.predictor.base import LimitWarning
-from swin_det.predictor.onnx_predictor import OnnxPredictor
-from swin_det.predictor.pixels import PixelReader
-from swin_det.predictor.saved_model import model_of
-from swin_det.run_spec import RunSpec
+from swin_det.inference.onnx_predictor import OnnxPredictor
+from swin_det.inference.pixels import PixelReader
+from swin_det.inference.torch_predictor.predictor import predictor_of
+from swin_det.inference.torch_predictor.saved_model import model_of
+from swin_det.planning.trained import plan_predicting
 from swin_det.weights.checkpoint import Checkpoint
 
 _IMAGES, _WARM_UP, _ROUNDS = 5, 2, 2
@@ -48,20 +50,22 @@ def measure_speed(
 ) -> Speed:
     """Time the detector on a few of its validation images or, if those are not at hand, noise."""
     chosen = choose_device(device)
-    saved = model_of(cfg, RunSpec.of_flags(image_size=image_size), checkpoint, cfg.filename)
+    record = checkpoint.record if checkpoint else RunRecord()
+    plan = plan_predicting(cfg, Request(image_size=image_size), record)
+    saved = model_of(cfg, plan, checkpoint, cfg.filename)
     images, kind = _validation_images(cfg, saved.reader), "validation images"
     if not images:
         images, kind = [_noise(image_size or test_scale(cfg), saved.reader)], "noise"
     if checkpoint is None:
         kind += ", with untrained weights"
-    return _timed(Detector(saved, chosen), images, kind, describe_processor(chosen))
+    return _timed(Detector(predictor_of(saved, chosen)), images, kind, describe_processor(chosen))
 
 
 def measure_file_speed(model: OnnxPredictor) -> Speed:
     """An exported file does not know where its data is, so it is timed on noise."""
     cpu, images = torch.device("cpu"), [_noise(model.facts.get("image_size"), model.reader)]
     where = f"{describe_processor(cpu)}, in {model.runtime}"
-    return _timed(Detector(model, cpu), images, "noise", where)
+    return _timed(Detector(model), images, "noise", where)
 
 
 def _timed(detector: Detector, images: Sequence[np.ndarray], kind: str, device: str) -> Speed:

@@ -1,1 +1,1 @@
-"""Training and testing: all that reaches into mmengine's runner."""
+"""Training, and all else that reaches into mmengine's runner."""

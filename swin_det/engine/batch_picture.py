@@ -14,7 +14,7 @@ from swin_det.data.media.bit_depth import range_of, to_bytes
 from swin_det.data.media.images import three_channels
 from swin_det.files import replacing
 from swin_det.reporting.overlay import Shape, draw_shapes, in_grid
-from swin_det.reporting.report import BATCHES
+from swin_det.work_folder import BATCHES
 
 from mmdet.structures.bbox import get_box_tensor
 

@@ -17,6 +17,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from swin_det.evaluation.tables import headlines
+from swin_det.log import progress_bar
 
 # How mmengine's long or routine records begin. They go to the log file alone.
 _FILE_ONLY = (
@@ -39,10 +40,6 @@ _SECONDS_BETWEEN_READINGS = 1  # of the loss; each makes the host wait for a GPU
 
 def has_terminal() -> bool:
     return sys.stderr.isatty() and is_main_process()
-
-
-def progress_bar(total: int | None, unit: str, **options: Any) -> tqdm:
-    return tqdm(total=total, unit=unit, disable=not has_terminal(), dynamic_ncols=True, **options)
 
 
 def tidy_log(logger: logging.Logger) -> None:
@@ -86,13 +83,16 @@ class ProgressHook(Hook):
         self._losses: list[Tensor] = []  # the latest few
         self._read_at = -inf
 
+    def _open(self, total: int, unit: str, **options: Any) -> None:
+        self._bars.append(progress_bar(total, unit, is_main_process(), **options))
+
     def close(self) -> None:
         while self._bars:
             self._bars.pop().close()
 
     def before_train(self, runner: Runner) -> None:
         runner.logger.addFilter(partial(_add_total, runner.max_epochs))
-        self._bars.append(progress_bar(runner.max_iters, "step", initial=runner.iter, smoothing=0))
+        self._open(runner.max_iters, "step", initial=runner.iter, smoothing=0)
 
     def after_train_iter(
         self, runner: Runner, batch_idx: int, data_batch: Any = None, outputs: Any = None
@@ -111,11 +111,10 @@ class ProgressHook(Hook):
         self.close()
 
     def before_val_epoch(self, runner: Runner) -> None:
-        batches = len(runner.val_dataloader)
-        self._bars.append(progress_bar(batches, "batch", desc="validating", leave=False))
+        self._open(len(runner.val_dataloader), "batch", desc="validating", leave=False)
 
     def before_test_epoch(self, runner: Runner) -> None:
-        self._bars.append(progress_bar(len(runner.test_dataloader), "batch", desc="testing"))
+        self._open(len(runner.test_dataloader), "batch", desc="testing")
 
     def after_val_iter(self, runner: Runner, *args: Any, **kwargs: Any) -> None:
         self._bars[-1].update()

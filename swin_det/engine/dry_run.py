@@ -10,9 +10,10 @@ from swin_det.compat import mmcv_ops
 from swin_det.config.classes import counted_heads
 from swin_det.config.loading import config_errors
 from swin_det.config_dicts import nested_dicts, type_name
-from swin_det.engine.faults import PREDICTING_REMEDY, TRAINING_REMEDY, explaining_faults, trial_loss
+from swin_det.engine.faults import trial_loss
 from swin_det.engine.scoring_loops import ScoringLoop
 from swin_det.errors import InputError, MissingOpError, some_of
+from swin_det.faults import PREDICTING_REMEDY, TRAINING_REMEDY, explaining_faults
 from swin_det.models.trunk import SwinTrunk
 from swin_det.plugin.loading import unwrapped
 
@@ -48,7 +49,7 @@ class DryRunHook(Hook):
 
 
 def _predict_one(runner: Any) -> None:
-    loader, side = runner.val_dataloader, runner.spec.tile
+    loader, side = runner.val_dataloader, runner.plan.record.tile
     sample = loader.dataset[0]
     if side:
         sample["inputs"] = sample["inputs"][:side, :side]

@@ -12,11 +12,11 @@ from mmengine.dist import master_only
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
-from swin_det.constants import EPOCHS
 from swin_det.evaluation.coco import BY_CLASS, FIGURES, KINDS
 from swin_det.evaluation.tables import set_prefixes, set_suffix
 from swin_det.files import replacing
 from swin_det.plugin.checkpointer import without_timings
+from swin_det.work_folder import EPOCHS
 
 _MAX_POINTS = 40  # each is a mean, so fewer make a smoother curve
 
@@ -75,7 +75,7 @@ class HistoryHook(Hook):
             checkpoint["history"] = self.curves | dict(epochs=self._epochs, sums=self._sums)
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
-        if runner.spec.resume and (history := checkpoint.get("history")):
+        if runner.plan.resumes and (history := checkpoint.get("history")):
             self.losses.update(history["losses"])
             self.scores.update(history["scores"])
             self._epochs, self._sums = history.get("epochs", {}), history.get("sums", {})

@@ -42,7 +42,7 @@ class _Resumable:
         loader = runner.build_dataloader(dataloader, runner.seed, has_own_seeds)
         loader, self._batches = seeded_loader(loader, runner.seed, runner.rank)
         model = unwrapped(runner.model)
-        if runner.spec.execution != "stock" and obstacle(model) is None:
+        if runner.plan.execution != "stock" and obstacle(model) is None:
             loader.collate_fn = PackingCollate(loader.collate_fn, Packer.of(model))
             loader.pin_memory |= next(model.parameters()).is_cuda
         shield_workers(loader)
@@ -58,7 +58,7 @@ class _Resumable:
     def run(self) -> nn.Module:
         runner = self.runner
         self.step = make_step(
-            runner.model, runner.optim_wrapper, runner.spec.execution, runner.logger
+            runner.model, runner.optim_wrapper, runner.plan.execution, runner.logger
         )
         self.guard = DivergenceGuard(self.step, runner.model, runner.optim_wrapper, runner.logger)
         if runner.val_loop is not None:

@@ -2,13 +2,11 @@
 
 import multiprocessing
 import os
-import platform
 import random
 import re
 import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from pathlib import Path
 
 import cv2
 import numpy as np
@@ -16,8 +14,10 @@ import torch
 from mmengine.device import utils as mmengine_device
 
 from swin_det.config.runtime import Machine
+from swin_det.devices import choose_device
 from swin_det.errors import InputError
-from swin_det.files import exclusive_use
+from swin_det.inference.overlap import cores_at_hand
+from swin_det.work_folder import WorkFolder
 
 # Each launcher's variables for a process's rank, and for their number
 _VARIABLES = dict(
@@ -34,25 +34,12 @@ def rank_and_count(launcher: str) -> tuple[int, int]:
 
 
 def this_machine(launcher: str) -> Machine:
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
-    each = cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    each = cores_at_hand() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     return Machine(mmengine_device.get_device(), rank_and_count(launcher)[1], each)
 
 
-def lock_work_dir(folder: str | Path, launcher: str) -> AbstractContextManager[None]:
-    return exclusive_use(Path(folder)) if rank_and_count(launcher)[0] == 0 else nullcontext()
-
-
-def choose_device(name: str | torch.device | None) -> torch.device:
-    if name is None:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        torch.zeros(1, device=name).cpu()
-    except Exception as error:  # each back end has its own type
-        raise InputError(f"There is no device {str(name)!r}. See `swin-det doctor`.") from error
-    return torch.device(name)
+def lock_work_dir(folder: WorkFolder, launcher: str) -> AbstractContextManager[None]:
+    return folder.locked() if rank_and_count(launcher)[0] == 0 else nullcontext()
 
 
 def _device_for(name: str | torch.device, launcher: str) -> torch.device:
@@ -61,18 +48,6 @@ def _device_for(name: str | torch.device, launcher: str) -> torch.device:
     if is_gpu and launcher != "none":
         return torch.device(name)
     return choose_device(name)
-
-
-def describe_processor(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    if device.type != "cpu":
-        return str(device)
-    name = platform.processor() or platform.machine()
-    with suppress(OSError):  # on Linux, those two give only the architecture
-        if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
-            name = found[1]
-    return f"{name} (threads: {torch.get_num_threads()})"
 
 
 def describe_device() -> str:

@@ -1,10 +1,12 @@
 """mmengine's runner, with strict and safe loading, exact resuming and a quiet console."""
 
+import glob
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 from uuid import uuid4
 
@@ -21,17 +23,15 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from swin_det.batched.support import describe_obstacle
+from swin_det.choices import Plan
 from swin_det.compat import torch_fixes
 from swin_det.config.apply import apply
-from swin_det.config.data import lending
+from swin_det.config.data import with_preloaded_annotations
 from swin_det.config.loading import config_errors
-from swin_det.config.model import build_model
-from swin_det.constants import LAST
 from swin_det.data.labels.splits import RunData
 from swin_det.engine.batch_picture import BatchPictureHook
 from swin_det.engine.console import ProgressHook, tidy_log
 from swin_det.engine.dry_run import DryRunHook
-from swin_det.engine.faults import PREDICTING_REMEDY, TRAINING_REMEDY, explaining_faults
 from swin_det.engine.history import HistoryHook
 from swin_det.engine.label_watch import LabelWatchHook
 from swin_det.engine.loggers import guarded
@@ -40,16 +40,17 @@ from swin_det.engine.message_hub import DeferringHub
 from swin_det.engine.process import describe_device
 from swin_det.engine.scoring_loops import PredictorTestLoop, PredictorValLoop, with_predictor
 from swin_det.engine.start import start_from
-from swin_det.errors import InputError, Notes
-from swin_det.evaluation.coco import Evaluation, Metrics
-from swin_det.evaluation.error_types import Breakdown
-from swin_det.plugin.checkpointer import Best, Checkpointer
+from swin_det.errors import InputError
+from swin_det.faults import PREDICTING_REMEDY, TRAINING_REMEDY, explaining_faults
+from swin_det.files import replacing
+from swin_det.log import Notes
+from swin_det.planning.building import build_model
+from swin_det.plugin.checkpointer import Best, Checkpointer, without_timings
 from swin_det.plugin.loading import backbones_of, load_every_weight, unwrapped
 from swin_det.plugin.metric import evaluation_of
 from swin_det.plugin.param_groups import Members, fit_saved_state, merge_groups
-from swin_det.reporting.report import REPORT, write_report
-from swin_det.run_spec import RunSpec
 from swin_det.weights.checkpoint import Checkpoint
+from swin_det.work_folder import LAST
 
 from mmdet.models import FPN
 
@@ -63,19 +64,20 @@ class _LiteralConfig(Config):
 
 
 class SwinDetRunner(Runner):
-    """Make one with `prepare`."""
+    """A runner that loads safely and resumes exactly. Make one with `prepare`."""
 
-    spec: RunSpec
+    plan: Plan
     notes: Notes
-    best: Best | None = None  # once it has trained, on the first process
+    best: Best  # once it has trained. Only the first process knows which it is.
+    _latest_metrics: Mapping[str, Any] = MappingProxyType({})
     _checkpoint: Checkpoint | None = None
     _calls_hooks = True
     _group_members: Members | None = None  # of the optimizer's merged groups
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._history, self._progress = HistoryHook(), ProgressHook()
-        for hook in (self._history, self._progress, BatchPictureHook(), LoopHook()):
+        self.history, self._progress = HistoryHook(), ProgressHook()
+        for hook in (self.history, self._progress, BatchPictureHook(), LoopHook()):
             self.register_hook(hook)
         # Where a config has a checkpoint hook of its own kind, ours only writes files for that one.
         ours = (hook for hook in self.hooks if isinstance(hook, Checkpointer))
@@ -83,27 +85,29 @@ class SwinDetRunner(Runner):
 
     @classmethod
     def prepare(
-        cls, cfg: Config, spec: RunSpec, data: RunData, checkpoint: Checkpoint | None, notes: Notes
+        cls, cfg: Config, plan: Plan, data: RunData, checkpoint: Checkpoint | None, notes: Notes
     ) -> "SwinDetRunner":
-        """Return a runner that does what `spec` says, with its loops built on `data`. It starts
+        """Return a runner that does what `plan` says, with its loops built on `data`. It starts
         from `checkpoint`, or resumes or tests it."""
-        if spec.launcher == "pytorch" and "RANK" not in os.environ:
+        if plan.request.launcher == "pytorch" and "RANK" not in os.environ:
             raise InputError("--launcher pytorch needs torchrun: torchrun --nproc-per-node N ...")
-        cfg = apply(cfg, spec)
+        cfg = apply(cfg, plan)
         object.__setattr__(cfg, "__class__", _LiteralConfig)
         with config_errors(f"Cannot set up a run in {cfg.work_dir} from {cfg.filename}"):
             runner = cls.from_cfg(cfg)
-        runner.spec, runner.notes, runner._checkpoint = spec, notes, checkpoint
+        runner.plan, runner.notes, runner._checkpoint = plan, notes, checkpoint
         notes.info(describe_device())
-        for level, text in notes:
-            runner.logger.log(level, text)
+        notes.log(runner.logger)
         for phase, splits in data.splits.items():
             parts = [vars(runner).get(f"_{phase}_{part}") for part in ("dataloader", "evaluator")]
-            with config_errors(f"Cannot load the {phase} data"), lending(splits, *parts):
+            with (
+                config_errors(f"Cannot load the {phase} data"),
+                with_preloaded_annotations(splits, *parts),
+            ):
                 getattr(runner, f"{phase}_loop")  # the first read builds it
-        if spec.trains:
-            runner.checkpointer.begin(runner, spec, checkpoint if spec.resume else None)
-            if not spec.resume:
+        if plan.trains:
+            runner.checkpointer.begin(runner, plan.record, checkpoint if plan.resumes else None)
+            if not plan.resumes:
                 runner.register_hook(DryRunHook())
             if data.training_labels:
                 runner.register_hook(LabelWatchHook(data.training_labels))
@@ -121,25 +125,38 @@ class SwinDetRunner(Runner):
             self.best = self._scored_best()
             return model
 
-    def _scored_best(self) -> Best | None:
-        """Return the best validation. If it dates from before a resume, it is run again, for its
-        detections."""
+    def _scored_best(self) -> Best:
+        """Return the best validation, or else the latest. One that dates from before a resume is
+        run again, for its detections."""
+        latest = evaluation_of(self.val_evaluator) if self.val_loop else None
         best = self.checkpointer.best
-        latest = evaluation_of(self.val_evaluator) if best and self.val_loop else None
-        if best and best.step == self.iter:
-            best = best._replace(evaluation=latest)
-        if not any(all_gather_object(bool(best and latest and not best.evaluation))):
+        if best is None or (best.step == self.iter and self._latest_metrics):
+            best = Best(self.iter, dict(self._latest_metrics), latest)
+        if not all_gather_object(bool(latest and not best.evaluation))[0]:
             return best
         self.checkpointer.load_best(self)
         self._calls_hooks = False  # the run is over, and this is no part of it
-        self.val_loop.run()
-        return best and best._replace(evaluation=evaluation_of(self.val_evaluator))
+        metrics = without_timings(self.val_loop.run())
+        return Best(best.step, metrics, evaluation_of(self.val_evaluator))
 
     def call_hook(self, fn_name: str, **kwargs: Any) -> None:
         if fn_name == "after_train":  # a hook may then read the checkpoints
             self.checkpointer.finish_writing()
         if self._calls_hooks:
             super().call_hook(fn_name, **kwargs)
+        if fn_name == "before_train":
+            self._take_over_folder()
+        elif fn_name == "after_val_epoch":
+            self._latest_metrics = without_timings(kwargs["metrics"] or {})
+
+    @master_only
+    def _take_over_folder(self) -> None:
+        """Up to here, a run that is refused has changed nothing but its own dated folder."""
+        dated, file = self._dated_config, self.config_file
+        self.checkpointer.take_over_folder(self, [] if file == dated else [glob.escape(file.name)])
+        if not file.exists():  # a resumed run keeps the one that it began with
+            with replacing(file) as copy:
+                copy.write(dated.read_bytes())
 
     def test(self) -> dict[str, Any]:
         with self._tidying_up(), explaining_faults(PREDICTING_REMEDY):
@@ -163,7 +180,7 @@ class SwinDetRunner(Runner):
             kind = options.pop("type", "EpochBasedTrainLoop" if by_epoch else "IterBasedTrainLoop")
             if resumable := RESUMABLE_LOOPS.get(getattr(kind, "__name__", kind)):
                 return resumable(self, self._train_dataloader, **options)
-            if self.spec.execution != "stock":
+            if self.plan.execution != "stock":
                 self.logger.warning(describe_obstacle(f"train_cfg.type ({kind})"))
         return super().build_train_loop(loop)
 
@@ -222,16 +239,18 @@ class SwinDetRunner(Runner):
         return super().build_visualizer(visualizer)
 
     @property
+    def _dated_config(self) -> Path:
+        return Path(self.log_dir, Path(self.cfg.filename or "config.py").name)
+
+    @property
     def config_file(self) -> Path:
-        """Where the run's whole config is written. mmengine would write over the user's own, if
-        that lies in the work folder."""
-        source = Path(self.cfg.filename or f"{self.timestamp}.py")
-        path = Path(self.work_dir, source.name)
-        return Path(self.log_dir, source.name) if source.resolve() == path.resolve() else path
+        """Where the run's whole config is, which is never over the user's own."""
+        path = Path(self.work_dir, self._dated_config.name)
+        return self._dated_config if path.resolve() == Path(self.cfg.filename).resolve() else path
 
     @master_only
     def dump_config(self) -> None:
-        self.cfg.dump(self.config_file)
+        self.cfg.dump(self._dated_config)
 
     def save_checkpoint(self, out_dir: str, filename: str, *_: Any, **options: Any) -> None:
         """Write the file in our format. mmengine's own do not load in current torch."""
@@ -268,34 +287,16 @@ class SwinDetRunner(Runner):
         contents = checkpoint.extras | dict(state_dict=checkpoint.weights, meta=meta)
         self.call_hook("after_load_checkpoint", checkpoint=contents)
         checkpoint = replace(checkpoint, weights=contents["state_dict"])
-        if self.spec.trains and not self.spec.resume:
+        if self.plan.trains and not self.plan.resumes:
             classes = tuple(self.train_dataloader.dataset.metainfo.get("classes", ()))
             start_from(unwrapped(self.model), checkpoint, self.cfg.model, classes)
         else:
             load_every_weight(unwrapped(self.model), checkpoint)
             self.logger.info(f"Loaded {len(checkpoint.weights)} tensors from {filename}")
-        if self.spec.resume and self._group_members:
+        if self.plan.resumes and self._group_members:
             fit_saved_state(contents, self.optim_wrapper.optimizer, self._group_members)
         self._has_loaded = True
         return contents
-
-    @master_only
-    def write_report(
-        self,
-        evaluation: Evaluation | None,
-        metrics: Metrics,
-        summary: Sequence[str],
-        breakdown: Breakdown | None,
-    ) -> None:
-        folder, title = Path(self.work_dir), Path(self.cfg.filename or "swin-det").stem
-        notes = [text for _, text in self.notes]
-        if evaluation and evaluation.limit_warning:
-            notes.append(evaluation.limit_warning)
-        curves, value_range = self._history.curves, self.spec.value_range
-        write_report(
-            folder, title, notes, metrics, curves, evaluation, summary, value_range, breakdown
-        )
-        self.logger.info(f"Wrote {folder / REPORT}")
 
 
 def _uses_every_map(model: nn.Module) -> bool:

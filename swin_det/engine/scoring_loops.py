@@ -12,14 +12,14 @@ from mmengine.structures import InstanceData
 
 from swin_det.config_dicts import datasets_of
 from swin_det.data.geometry.cropped_mask import CroppedMask
+from swin_det.inference.augmented import AugmentedPredictor
+from swin_det.inference.base import Options, Predictor, TiledPredictor
+from swin_det.inference.torch_predictor.inputs import Batch, of_equal_shapes
+from swin_det.inference.torch_predictor.model_view import MaskEncoder
+from swin_det.inference.torch_predictor.predictor import Running, TorchPredictor
+from swin_det.inference.torch_predictor.saved_model import SavedModel
 from swin_det.plugin.checkpointer import is_users_own
 from swin_det.plugin.loading import unwrapped
-from swin_det.predictor.augmented import AugmentedPredictor
-from swin_det.predictor.base import Options, Predictor, TiledPredictor
-from swin_det.predictor.inputs import Batch, of_equal_shapes
-from swin_det.predictor.model_view import MaskEncoder
-from swin_det.predictor.saved_model import SavedModel
-from swin_det.predictor.torch_predictor import Running, TorchPredictor
 
 from mmdet.evaluation import CocoMetric, DumpDetResults
 from mmdet.registry import LOOPS
@@ -101,15 +101,15 @@ class ScoringLoop:
         saved = SavedModel(unwrapped(self.runner.model), self.runner.cfg.model)
         if self._gets_whole_images:
             saved = saved._replace(classes=tuple(self.dataloader.dataset.metainfo["classes"]))
-            saved = saved.with_pipeline(self._dataset, self.runner.spec)
+            saved = saved.with_pipeline(self._dataset, self.runner.plan.record.value_range)
         runner = self.runner
-        running = Running(runner.spec.execution, self.fp16, f"{self.phase}_step", runner.logger)
+        running = Running(runner.plan.execution, self.fp16, f"{self.phase}_step", runner.logger)
         return TorchPredictor(saved, running)
 
     @cached_property
     def _image_predictor(self) -> Predictor:
         predictor: Predictor = self._predictor
-        if views := self.runner.spec.views:
+        if views := self.runner.plan.views:
             predictor = AugmentedPredictor(self._predictor, views)
         return TiledPredictor(predictor, self._tile) if self._tile else predictor
 

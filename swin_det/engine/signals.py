@@ -56,16 +56,3 @@ def _obey_only(parent: int) -> None:
     while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent:
         pass
     os._exit(0)
-
-
-@contextmanager
-def interrupting_on_sigterm() -> Iterator[None]:
-    """For work that cleans up after Ctrl-C, and has no step to finish."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, earlier or signal.SIG_DFL)

@@ -6,8 +6,8 @@ from typing import Any
 from mmengine.logging import print_log
 from torch import nn
 
-from swin_det.config.model import class_layers
 from swin_det.errors import printable, some_of
+from swin_det.planning.building import class_layers
 from swin_det.plugin.loading import backbones_of, load_weights, require_match
 from swin_det.weights.checkpoint import Checkpoint
 from swin_det.weights.class_rows import carry_rows, match_classes

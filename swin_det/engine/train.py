@@ -1,35 +1,34 @@
 """Train a detector."""
 
-import json
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from mmengine.dist import barrier
+from mmengine.dist import all_gather_object, is_main_process
 
-from swin_det.config.apply import apply
-from swin_det.config.loading import default_work_dir, load_config, require_keys
-from swin_det.config.reading import read_training_data
-from swin_det.config.resolve import resolve
-from swin_det.config.saved import testing_config
-from swin_det.config.settings import Origin
-from swin_det.config.trained import read_detector
-from swin_det.constants import BEST, LAST, LOGGERS, METRICS
+from swin_det.choices import Request
+from swin_det.config.loading import load_config, require_keys, stated_in
+from swin_det.config_dicts import Overrides
+from swin_det.constants import LOGGERS
 from swin_det.data.labels.source import DataFlag, DataSource, source_of
-from swin_det.engine.outcome import Outcome, facts_of, save_results
 from swin_det.engine.process import lock_work_dir, running_on, this_machine
 from swin_det.engine.runner import SwinDetRunner
 from swin_det.errors import InputError, import_extra
-from swin_det.evaluation.coco import Metrics
-from swin_det.evaluation.matches import find_mistakes
+from swin_det.evaluation.coco import Metrics, require_scorer
 from swin_det.evaluation.tables import headlines
-from swin_det.plugin.checkpointer import Best, Checkpointer
-from swin_det.plugin.metric import evaluation_of
-from swin_det.run_spec import RunSpec
+from swin_det.planning.reading import read_training_data
+from swin_det.planning.saved import testing_config
+from swin_det.planning.settings import Origin, facts_of
+from swin_det.planning.trained import read_detector
+from swin_det.planning.training import plan_training
+from swin_det.plugin.checkpointer import Checkpointer
+from swin_det.reporting.results import Outcome, Results
 from swin_det.weights.checkpoint import Checkpoint, plain
+from swin_det.work_folder import BEST, LAST, WorkFolder, weights_digest
 
 
 def train(
@@ -55,7 +54,6 @@ def train(
     execution: str = "auto",
     auto_scale_lr: bool = False,
     log: str | Sequence[str] = (),
-    tensorboard: bool = False,
     scorer: str | None = None,
     max_detections: int | None = None,
     device: str | None = None,
@@ -91,15 +89,14 @@ def train(
             shapes, `"graphed"` that step in CUDA graphs, and `"auto"` the fastest that is possible.
         auto_scale_lr: Whether to scale the learning rate by the total batch size over the recipe's.
         log: Further loggers, of `"tensorboard"`, `"wandb"` and `"mlflow"`.
-        tensorboard: The same as `log="tensorboard"`.
-        scorer: What computes AP: `"pycocotools"`, the default, or `"hotcoco"`.
+        scorer: `"pycocotools"` or `"hotcoco"`, to have that library compute the same figures.
         max_detections: The most objects to keep and to score in one image.
         device: Where to run, such as `"cpu"` or `"cuda:1"`. Default: a CUDA GPU, else the CPU.
         cfg_options: Config entries to set after all other arguments, by dotted key.
         launcher: What started a distributed run: `"pytorch"` (torchrun), `"slurm"` or `"mpi"`.
 
     Returns:
-        The metrics of the last validation, under keys such as `"coco/bbox_mAP"`.
+        The validation metrics of `best.pth`, under keys such as `"coco/bbox_mAP"`.
 
     Raises:
         InputError: If an argument, the config or the data is wrong.
@@ -112,8 +109,8 @@ def train(
     source = source_of(
         data, DataSource(None, train_file, val_file, images, val_images, skip_missing)
     )
-    flags = RunSpec.of_flags(
-        cfg_options,
+    require_scorer(scorer)
+    request = Request(
         epochs=epochs,
         image_size=image_size,
         tile=tile,
@@ -123,55 +120,51 @@ def train(
         seed=seed,
         started_from=None if start_from is None else str(start_from),
         amp=amp,
-        no_amp=amp is False,
-        execution=None if execution == "auto" else execution,
+        execution=execution,
         auto_scale_lr=auto_scale_lr,
-        log=_loggers(log, tensorboard) or None,
+        log=_loggers(log),
         scorer=scorer,
         max_detections=max_detections,
+        overrides=Overrides(dict(cfg_options or {})),
+        launcher=launcher,
     )
     with running_on(device, launcher) as held:
         cfg = load_config(config)
         require_keys(cfg, "train_dataloader", "train_cfg", "optim_wrapper")
         # mmengine's own entries for where a run lies and what it starts from
-        stated = apply(
-            cfg, RunSpec(overrides=flags.overrides.only("work_dir", "resume", "load_from"))
-        )
-        folder, load_from = default_work_dir(stated), stated.get("load_from")
-        if work_dir:
-            folder = Path(work_dir).expanduser()
-        if is_locked := folder.is_dir():  # a new folder is made only once the input proves valid
+        stated = partial(stated_in, cfg, request.overrides)
+        path = work_dir or stated("work_dir") or Path("work_dirs", Path(cfg.filename).stem)
+        folder, load_from = WorkFolder(Path(path).expanduser()), stated("load_from")
+        if is_locked := folder.path.is_dir():  # a new one is made only once the input proves valid
             held.enter_context(lock_work_dir(folder, launcher))
 
-        resumed, wants_to_resume = None, resume or stated.get("resume")
+        resumed, wants_to_resume = None, resume or stated("resume")
         if not isinstance(resume, bool):
             resumed = Checkpointer.find_resumed(folder, resume)
         elif wants_to_resume:
             resumed = Checkpointer.find_resumed(folder, None if resume else load_from)
-        run_data = read_training_data(cfg, flags, source, resumed.spec if resumed else None)
+        run_data = read_training_data(cfg, request, source, resumed.record if resumed else None)
         if not work_dir:
-            source.keep_out(folder)
+            source.keep_out(folder.path)
         checkpoint = resumed
         if resumed is None and (first := start_from or load_from):
             checkpoint = read_detector(first, with_stuff=True)
 
-        flags = replace(flags, work_dir=folder, launcher=launcher, resume=resumed is not None)
-        flags = replace(flags, data_folders=source.folders)
-        spec, notes = resolve(cfg, flags, run_data, checkpoint, this_machine(launcher))
+        machine = this_machine(launcher)
+        plan, notes = plan_training(cfg, request, run_data, checkpoint, bool(resumed), machine)
         if wants_to_resume and resumed is None:
-            notes.warn(f"There is no {LAST} in {folder} to resume; starting afresh.")
+            notes.warn(f"There is no {LAST} in {folder.path} to resume; starting afresh.")
         if not is_locked:
             held.enter_context(lock_work_dir(folder, launcher))
-        runner = SwinDetRunner.prepare(cfg, spec, run_data, checkpoint, notes)
+        plan = replace(plan, work_dir=folder.path)
+        runner = SwinDetRunner.prepare(cfg, plan, run_data, checkpoint, notes)
         del run_data, checkpoint, resumed  # they can take gigabytes; the runner has what it needs
         runner.train()
-        return _report(runner)
+        return _report(runner, folder)
 
 
-def _loggers(log: str | Sequence[str], tensorboard: bool) -> tuple[str, ...]:
+def _loggers(log: str | Sequence[str]) -> tuple[str, ...]:
     names = [log] if isinstance(log, str) else list(log)
-    if tensorboard:
-        names.append("tensorboard")
     for name in names:
         if name not in LOGGERS:
             raise InputError(f"--log takes {', '.join(LOGGERS)}, not {name!r}.")
@@ -179,42 +172,32 @@ def _loggers(log: str | Sequence[str], tensorboard: bool) -> tuple[str, ...]:
     return tuple(names)
 
 
-def _report(runner: SwinDetRunner) -> Outcome:
-    outcome, evaluation, folder = Outcome(), None, Path(runner.work_dir)
-    if runner.val_loop is not None:
-        barrier()
-        evaluation = evaluation_of(runner.val_evaluator)
-        if (folder / METRICS).exists():
-            outcome.update(json.loads((folder / METRICS).read_bytes()))
-    name = BEST if runner.best else LAST
-    best = runner.best or Best(runner.iter, outcome, evaluation)
-    config = plain(runner.cfg.to_dict())
-    summary, breakdown = [_describe(name, best, runner.max_iters)], None
+def _report(runner: SwinDetRunner, folder: WorkFolder) -> Outcome:
+    best = runner.best
+    metrics = all_gather_object(best.metrics)[0]
+    if not is_main_process():
+        return Outcome(metrics)
+    name = BEST if runner.checkpointer.best else LAST
+    config, facts, closing = plain(runner.cfg.to_dict()), None, []
     command = _predict_command(runner, folder / name, config)
     if best.evaluation is not None:
-        origin = Origin(name, config, runner.spec, runner.seed, is_best=name == BEST)
-        lines, breakdown = save_results(folder, best.evaluation, facts_of(runner, origin))
-        mistakes = find_mistakes(best.evaluation)
-        summary += [*lines, mistakes.advice]
-        if mistakes.confusion.trace():
+        digest = weights_digest(folder / name)
+        origin = Origin(name, config, runner.plan.record, runner.seed, name == BEST, digest)
+        facts = facts_of(origin, runner.cfg, runner.plan, runner.model)
+        if (mistakes := best.evaluation.mistakes).confusion.trace():
             command += ["--score", str(mistakes.threshold)]
     if "language_model" not in runner.cfg.model:  # `predict` takes no text prompt
-        summary.append(f"Next: {shlex.join(command)}")
-    outcome.summary = summary
-    runner.notes.info(
-        f"The scores are those of {name}, at step {best.step} with seed {runner.seed}."
+        closing.append(f"Next: {shlex.join(command)}")
+    opening = f"{name} is from step {best.step} of {runner.max_iters}"
+    if scores := "; ".join(text + suffix for suffix, text in headlines(metrics)):
+        opening += f": {scores}"
+    notes, value_range = runner.notes, runner.plan.record.value_range
+    notes.info(f"The scores are those of {name}, at step {best.step} with seed {runner.seed}.")
+    title = Path(runner.cfg.filename).stem
+    results = Results(
+        title, metrics, best.evaluation, facts, notes, value_range, runner.history.curves
     )
-    runner.write_report(best.evaluation, best.metrics, summary, breakdown)
-    return outcome
-
-
-def _describe(name: str, best: Best, steps: int) -> str:
-    line = f"{name} is from step {best.step} of {steps}"
-    if scores := "; ".join(text + suffix for suffix, text in headlines(best.metrics)):
-        line += f": {scores}"
-    if best.step != steps:
-        line += f". The scores in {METRICS} are those of {LAST}"
-    return f"{line}."
+    return results.write(folder, [f"{opening}."], closing)
 
 
 def _predict_command(runner: SwinDetRunner, checkpoint: Path, config: dict[str, Any]) -> list[str]:

@@ -1,11 +1,12 @@
-"""COCO's twelve figures and AP by class, through pycocotools or hotcoco."""
+"""COCO's twelve figures and AP by class. They follow from the labels and detections alone."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from io import StringIO
-from typing import Any
+from math import ceil
 
 import numpy as np
 from pycocotools import mask as rle
@@ -17,9 +18,12 @@ from swin_det.data.geometry.masks import box_of, canvas_of, outline_of, to_rle
 from swin_det.data.geometry.objects import Annotation
 from swin_det.data.labels.annotations import Annotations
 from swin_det.data.labels.instance_records import inside
-from swin_det.data.values import Id, Record, id_order
+from swin_det.data.values import Id, Record, as_name, id_order
 from swin_det.errors import InputError, import_extra
-from swin_det.evaluation.ranking import RECALLS, Ranking, rankings_of
+from swin_det.evaluation.matching import Row, match
+from swin_det.evaluation.mistakes import Mistakes, find_mistakes
+from swin_det.evaluation.ranking import Ranking
+from swin_det.log import Notes
 
 KINDS = {"bbox": "Box", "segm": "Mask"}
 # In pycocotools' order: each key, as mmdet spells it, and its title.
@@ -37,7 +41,7 @@ FIGURES = {
     "AR_m@100": "AR medium",
     "AR_l@100": "AR large",
 }
-BY_CLASS = "AP/"
+PREFIX, BY_CLASS = "coco/", "AP/"
 
 Metrics = dict[str, float | None]  # None where the labels have nothing to score
 
@@ -46,92 +50,142 @@ Metrics = dict[str, float | None]  # None where the labels have nothing to score
 class Evaluation:
     truth: Annotations
     detections: list[Annotation]
-    classes: tuple[str, ...]
+    classes: tuple[str, ...]  # those of the labels, and then any that only the model has
     metrics: Metrics  # such as "bbox_mAP" and "segm_AP/balloon"
-    precision: dict[str, np.ndarray]  # for each kind, at IoU 0.5: [101 recalls, classes]
-    limit_warning: str | None = None
-    rankings: dict[str, dict[int, Ranking]] = field(default_factory=dict)  # by kind and class
+    rankings: dict[str, dict[int, Ranking]]  # by kind, and then by class
+    notes: Notes
 
     @property
     def class_of_id(self) -> dict[Id, str]:
-        """The names of the classes that were scored, by the truth's category ids."""
+        """The names of the classes, by the truth's category ids."""
         return self.truth.class_of_id(self.classes)
+
+    @cached_property
+    def mistakes(self) -> Mistakes:
+        return find_mistakes(self.truth, self.detections, self.classes)
+
+    def rounded(self, prefix: str = "") -> Metrics:
+        """Return the metrics to three decimals, as mmdet reports them."""
+        return {prefix + key: value and round(value, 3) for key, value in self.metrics.items()}
 
     def by_image(self, min_score: float) -> dict[Id, list[Annotation]]:
         kept = [item for item in self.detections if item.score >= min_score]
         return replace(self.truth, instances=kept).by_image()
 
 
-def load_scorer(name: str) -> tuple[Any, Any]:
-    if name not in SCORERS:
-        raise InputError(f"The scorer is one of {', '.join(SCORERS)}, not {name!r}.")
-    if name == "hotcoco":
-        hotcoco = import_extra("hotcoco", "hotcoco")
-        return hotcoco.COCO, hotcoco.COCOeval
-    return _indexed, COCOeval
-
-
 def score_detections(
     truth: Annotations,
     detections: list[Annotation],
-    classes: Sequence[str],
-    kinds: Sequence[str],
-    scorer: str = SCORERS[0],
-    max_detections: int = COCO_MAX_DETECTIONS,
+    kinds: Sequence[str] = tuple(KINDS),
+    scorer: str | None = None,
+    max_detections: int | None = None,
+    model_classes: Sequence[str] = (),
 ) -> Evaluation:
-    index, evaluator = load_scorer(scorer)
-    if not truth.instances:  # a scorer would take minutes over COCO's test-dev to say the same
-        keys = [*FIGURES, *(BY_CLASS + name for name in classes)]
-        blank: Metrics = {f"{kind}_{key}": None for kind in kinds for key in keys}
-        no_curves = dict.fromkeys(kinds, np.full((len(RECALLS), len(classes)), -1.0))
-        return Evaluation(truth, detections, tuple(classes), blank, no_curves)
-    numbered = Numbered(truth, detections, classes)
+    """Score detections on every class of the labels.
+
+    Args:
+        truth: The labels.
+        detections: They have the ids of `truth.category_ids(model_classes)`.
+        kinds: The shapes that they have, of "bbox" and "segm". Masks count if the labels have any.
+        scorer: A library to compute the figures, which are then the same.
+        max_detections: The most that count of one class in one image. Default: `limit_of(truth)`.
+        model_classes: These name the detections of classes that the labels lack, for the report.
+    """
+    notes, known = Notes(), set(truth.classes)
+    classes = (*truth.classes, *(name for name in model_classes if as_name(name) not in known))
+    if "segm" in kinds and truth.instances and not truth.has_masks:
+        kinds = ["bbox"]
+        notes.warn(f"{truth.path} has no masks; scoring boxes alone.")
+    limit = max_detections or limit_of(truth)
+    _describe_limit(truth, detections, limit, max_detections is None, notes)
+
+    numbered, limits = Numbered(truth, detections, classes), [min(1, limit), min(10, limit), limit]
     in_order_of_id = np.argsort([numbered.image_number[image.id] for image in truth.images])
     metrics: Metrics = {}
-    curves, rankings = {}, {}
+    rankings = {}
     for kind in kinds:
-        with redirect_stdout(StringIO()):
-            run = evaluator(index(numbered.labels(kind)), index(numbered.detections(kind)), kind)
-            run.params.maxDets = [min(limit, max_detections) for limit in (1, 10, max_detections)]
-            run.evaluate()
-            run.accumulate()
-        figures = dict(zip(FIGURES, _summary(run.eval), strict=True))
-        precision = np.asarray(run.eval["precision"])[..., 0, -1]  # [IoUs, recalls, classes]
-        figures |= {BY_CLASS + name: precision[..., n].mean() for n, name in enumerate(classes)}
-        metrics |= {f"{kind}_{k}": float(v) if v >= 0 else None for k, v in figures.items()}
-        curves[kind] = precision[0]
-        rankings[kind] = rankings_of(run.evalImgs, run.params.areaRng[0], in_order_of_id)
-    warning = _describe_limit(truth, detections, max_detections)
-    return Evaluation(truth, detections, tuple(classes), metrics, curves, warning, rankings)
+        labels, found = numbered.labels(kind), numbered.detections(kind) if truth.instances else []
+        ap, recall, rankings[kind] = match(labels, found, len(classes), limits, in_order_of_id)
+        if scorer and labels:
+            files = numbered.data_set(labels), numbered.data_set(found)
+            ap, recall = _by_library(scorer, *files, kind, limits)
+        figures = dict(zip(FIGURES, _summary(ap, recall), strict=True))
+        figures |= {BY_CLASS + name: _mean(ap[:, n, 0]) for n, name in enumerate(truth.classes)}
+        metrics |= {f"{kind}_{key}": value for key, value in figures.items()}
+    return Evaluation(truth, detections, classes, metrics, rankings, notes)
 
 
-def rounded(metrics: Metrics) -> Metrics:
-    """Return them to three decimals, as mmdet reports them."""
-    return {key: value and round(value, 3) for key, value in metrics.items()}
+def limit_for(most_objects: int) -> int:
+    """Return a limit on detections: COCO's if that holds the objects, and else one with room for
+    false positives and for images that are more crowded still."""
+    if most_objects <= COCO_MAX_DETECTIONS:
+        return COCO_MAX_DETECTIONS
+    return ceil(1.5 * most_objects / 100) * 100
 
 
-def _summary(results: Any) -> list[float]:
-    """The twelve figures, -1 where there are no labels. pycocotools' own assumes at most 100."""
-    precision = np.asarray(results["precision"])[..., -1]  # [IoUs, recalls, classes, areas]
-    recall = np.asarray(results["recall"])  # [IoUs, classes, areas, limits]
-    parts = [precision[..., 0], precision[0, ..., 0], precision[5, ..., 0]]
-    parts += [precision[..., area] for area in (1, 2, 3)]
+def limit_of(labels: Annotations) -> int:
+    """Return the most detections of one class that count in one image, for these labels."""
+    return limit_for(_most_of_a_class(labels.instances))
+
+
+def scoring_limit(labels: Sequence[Annotations], asked: int | None, tile: int | None) -> int | None:
+    """Return the scores' limit under `--max-detections`. With tiles, the flag is for one tile."""
+    return max([asked, *map(limit_of, labels)]) if asked and tile else asked
+
+
+def _most_of_a_class(items: list[Annotation]) -> int:
+    counts = Counter((item.image_id, item.category_id) for item in items if not item.iscrowd)
+    return max(counts.values(), default=0)
+
+
+def _describe_limit(
+    truth: Annotations, detections: list[Annotation], limit: int, is_own: bool, notes: Notes
+) -> None:
+    labelled, detected = _most_of_a_class(truth.instances), _most_of_a_class(detections)
+    counted = f"scores count at most {limit} detections of a class in one image"
+    if truth.instances and (needed := max(labelled, detected)) > limit:
+        notes.warn(
+            f"The {counted}, but there are up to {detected}, for {labelled} objects. Count all "
+            f"with --max-detections {needed}."
+        )
+    elif is_own and limit != COCO_MAX_DETECTIONS:
+        notes.info(
+            f"An image has {labelled} objects of one class, so the {counted}. "
+            f"--max-detections {COCO_MAX_DETECTIONS} gives COCO's limit."
+        )
+
+
+def _mean(values: np.ndarray) -> float | None:
+    return float(values[values > -1].mean()) if (values > -1).any() else None
+
+
+def _summary(ap: np.ndarray, recall: np.ndarray) -> list[float | None]:
+    """Return the twelve figures from those of `Matched`."""
+    parts = [ap[..., 0], ap[0, :, 0], ap[5, :, 0], *(ap[..., area] for area in (1, 2, 3))]
     parts += [recall[..., 0, limit] for limit in (0, 1, 2)]
     parts += [recall[..., area, -1] for area in (1, 2, 3)]
-    return [part[part > -1].mean() if (part > -1).any() else -1 for part in parts]
+    return list(map(_mean, parts))
 
 
-def _describe_limit(truth: Annotations, detections: list[Annotation], limit: int) -> str | None:
-    """Return a warning if the limit leaves detections uncounted or objects out of reach."""
-    objects = [item for item in truth.instances if not item.iscrowd]
-    counts = [Counter((i.image_id, i.category_id) for i in each) for each in (objects, detections)]
-    labelled, detected = (max(each.values(), default=0) for each in counts)
-    if (needed := max(labelled, detected)) <= limit:
-        return None
-    return (
-        f"The scores count at most {limit} detections of a class in one image, but there are up to "
-        f"{detected}, for {labelled} objects. Count all with --max-detections {needed}."
-    )
+def require_scorer(name: str | None) -> None:
+    if name not in (None, *SCORERS):
+        raise InputError(f"The scorer is one of {', '.join(SCORERS)}, not {name!r}.")
+    if name == "hotcoco":
+        import_extra("hotcoco", "hotcoco")
+
+
+def _by_library(
+    name: str, labels: Record, found: Record, kind: str, limits: list[int]
+) -> tuple[np.ndarray, np.ndarray]:
+    index, evaluator = _indexed, COCOeval
+    if name == "hotcoco":
+        index, evaluator = (hotcoco := import_extra("hotcoco", "hotcoco")).COCO, hotcoco.COCOeval
+    with redirect_stdout(StringIO()):
+        run = evaluator(index(labels), index(found), kind)
+        run.params.maxDets = limits
+        run.evaluate()
+        run.accumulate()
+    return np.asarray(run.eval["precision"])[..., -1].mean(1), np.asarray(run.eval["recall"])
 
 
 class Numbered:
@@ -146,33 +200,38 @@ class Numbered:
         self._class_number = {key: n for n, key in enumerate(truth.category_ids(classes), 1)}
         self._sizes = self._canvas_sizes()
 
-    def labels(self, kind: str) -> Record:
-        records = []
-        for item in self._truth.instances:
-            record: Record = dict(bbox=item.bbox, area=item.area, iscrowd=item.iscrowd)
-            if kind == "segm":
-                # Like a crowd, a label with no mask is neither missed nor a false positive.
-                record["iscrowd"] = item.iscrowd if item.segmentation else 1
-                record["segmentation"] = self._rle(item)
-            records.append((item, record))
-        return self._data_set(records)
+    def labels(self, kind: str) -> list[Row]:
+        rows = []
+        for ids, item in self._numbered(self._truth.instances):
+            row = Row(*ids, item.area, item.iscrowd, 1.0, item.bbox)
+            if kind == "segm":  # like a crowd, a label with no mask is neither missed nor wrong
+                is_crowd = item.iscrowd if item.segmentation else 1
+                row = row._replace(iscrowd=is_crowd, segmentation=self._rle(item))
+            rows.append(row)
+        return rows
 
-    def detections(self, kind: str) -> Record:
-        records = []
-        for item in self._found:
-            record: Record = dict(score=item.score, iscrowd=0)
-            if kind == "segm" and item.mask_score is not None:
-                record["score"] = item.mask_score
+    def detections(self, kind: str) -> list[Row]:
+        rows = []
+        for ids, item in self._numbered(self._found):
             if kind == "bbox":
-                box = item.bbox or box_of(item.segmentation or [])
-                image = self._images[item.image_id]
+                box, image = (
+                    item.bbox or box_of(item.segmentation or []),
+                    self._images[item.image_id],
+                )
                 box = inside(box, image) if image.has_clipped_boxes else box
-                records.append((item, record | dict(bbox=box, area=box[2] * box[3])))
+                rows.append(Row(*ids, box[2] * box[3], 0, item.score, box))
             elif item.segmentation:
                 mask = self._rle(item)
-                shape = dict(segmentation=mask, area=float(rle.area(mask)), bbox=box_of(mask))
-                records.append((item, record | shape))
-        return self._data_set(records)
+                score = item.score if item.mask_score is None else item.mask_score
+                rows.append(Row(*ids, float(rle.area(mask)), 0, score, box_of(mask), mask))
+        return rows
+
+    def _numbered(
+        self, items: list[Annotation]
+    ) -> Iterator[tuple[tuple[int, int, int], Annotation]]:
+        for number, item in enumerate(items, 1):
+            if category := self._class_number.get(item.category_id):
+                yield (number, self.image_number[item.image_id], category), item
 
     def _rle(self, item: Annotation) -> Record:
         mask = item.segmentation or outline_of(item.bbox)
@@ -187,13 +246,10 @@ class Numbered:
                 sizes[key] = max(sizes[key][0], height), max(sizes[key][1], width)
         return sizes
 
-    def _data_set(self, records: list[tuple[Annotation, Record]]) -> Record:
+    def data_set(self, rows: list[Row]) -> Record:
+        """Return the contents of a COCO file."""
         sizes = {number: self._sizes[key] for key, number in self.image_number.items()}
-        annotations = []
-        for number, (item, record) in enumerate(records, 1):
-            if category := self._class_number.get(item.category_id):
-                ids = dict(id=number, image_id=self.image_number[item.image_id])
-                annotations.append(record | ids | dict(category_id=category))
+        annotations = [{k: v for k, v in row._asdict().items() if v is not None} for row in rows]
         images = [dict(id=n, height=height, width=width) for n, (height, width) in sizes.items()]
         categories = [dict(id=n, name=name) for n, name in enumerate(self._classes, 1)]
         return dict(info={}, images=images, categories=categories, annotations=annotations)

@@ -8,11 +8,12 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
-from swin_det.constants import BEST, LAST, SCORES
-from swin_det.errors import InputError, tell
+from swin_det.errors import InputError
 from swin_det.evaluation.bootstrap import Estimate
 from swin_det.evaluation.coco import KINDS
 from swin_det.evaluation.score_card import ScoreCard
+from swin_det.log import logger
+from swin_det.work_folder import SCORES, TEST, WorkFolder, weights_digest
 
 
 class Run(NamedTuple):
@@ -52,10 +53,12 @@ class Row:
         return {name: fmean(aps) for name, aps in values.items() if None not in aps}  # type: ignore[arg-type]
 
     def takes(self, run: Run) -> bool:
-        seeds = [each.card.seed for each in (*self.runs, run)]
+        seeds = [each.card.facts.seed for each in (*self.runs, run)]
         has_new_seed = None not in seeds and len(set(seeds)) == len(seeds)
         has_same_labels = run.card.resampled.labels == self.card.resampled.labels
-        return has_new_seed and has_same_labels and run.card.settings == self.card.settings
+        return (
+            has_new_seed and has_same_labels and run.card.facts.settings == self.card.facts.settings
+        )
 
     def _runs_with(self, kind: str) -> list[Run]:
         return [run for run in self.runs if kind in run.card.resampled.ap]
@@ -64,7 +67,8 @@ class Row:
 def compare(folders: Sequence[str | Path]) -> list[dict[str, Any]]:
     """Return a record for each run, or each group of seeds, as `compare --json` prints them."""
     runs = [
-        Run(os.path.normpath(folder), _card_in(Path(folder).expanduser())) for folder in folders
+        Run(os.path.normpath(folder), _card_in(WorkFolder(Path(folder).expanduser())))
+        for folder in folders
     ]
     _require_same_images(runs)
     rows: list[Row] = []
@@ -74,7 +78,7 @@ def compare(folders: Sequence[str | Path]) -> list[dict[str, Any]]:
             rows.append(Row((run,)))
         else:
             rows[index] = Row((*rows[index].runs, run))
-    differing = _differing([row.card.settings for row in rows])
+    differing = _differing([row.card.facts.settings for row in rows])
     return [_record(row, rows[0], differing) for row in rows]
 
 
@@ -99,7 +103,7 @@ def _is_config_entry(key: str) -> bool:
 
 def _record(row: Row, first: Row, settings: list[str]) -> dict[str, Any]:
     record: dict[str, Any] = dict(name=row.name, runs=[run.name for run in row.runs])
-    record["seeds"] = [run.card.seed for run in row.runs]
+    record["seeds"] = [run.card.facts.seed for run in row.runs]
     for kind, title in KINDS.items():
         ap, first_ap = row.ap(kind), first.ap(kind)
         figures = dict(ap=ap and ap.value, interval=ap and ap.interval, sd=row.deviation(kind))
@@ -109,8 +113,8 @@ def _record(row: Row, first: Row, settings: list[str]) -> dict[str, Any]:
             figures["difference_interval"] = difference and difference.interval
         record |= {f"{title.lower()}_{key}": value for key, value in figures.items()}
         record[f"{title.lower()}_ap_by_class"] = row.class_ap(kind)
-    record["settings"] = {key: row.card.settings.get(key) for key in settings}
-    return record | row.card.cost._asdict()
+    record["settings"] = {key: row.card.facts.settings.get(key) for key in settings}
+    return record | row.card.facts.cost._asdict()
 
 
 def _require_same_images(runs: list[Run]) -> None:
@@ -123,30 +127,40 @@ def _require_same_images(runs: list[Run]) -> None:
                 "CHECKPOINT --data DIR --work-dir NEW`, and compare the new folders."
             )
         if run.card.resampled.labels != first.card.resampled.labels:
-            tell(
-                f"warning: {first.name} and {run.name} were scored on the same images, but on "
+            logger.warning(
+                f"{first.name} and {run.name} were scored on the same images, but on "
                 "different labels or classes. That is part of their difference."
             )
 
 
-def _card_in(folder: Path) -> ScoreCard:
-    """Read the folder's own scores or, if it has none, those of a `test` run within it."""
-    for path in (folder / SCORES, folder / "test" / SCORES):
-        if path.is_file():
-            return ScoreCard.read(path)
-    if not folder.is_dir():
-        raise InputError(f"{folder} is not a folder. Give the work folders of `train` or `test`.")
-    checkpoint = next((folder / name for name in (BEST, LAST) if (folder / name).is_file()), None)
+def _card_in(folder: WorkFolder) -> ScoreCard:
+    """Read the folder's scores. If it has a checkpoint, they must be of that very file."""
+    checkpoint, path = folder.checkpoint, folder.path
+    for file in (folder / SCORES, folder / TEST / SCORES):
+        if file.is_file():
+            card = ScoreCard.read(file)
+            if checkpoint is None or _is_of(card, file, checkpoint):
+                return card
+    if not path.is_dir():
+        raise InputError(f"{path} is not a folder. Give the work folders of `train` or `test`.")
     if checkpoint is None:
         raise InputError(
-            f"{folder} has no {SCORES} and no checkpoint. `swin-det test CHECKPOINT --work-dir "
+            f"{path} has no {SCORES} and no checkpoint. `swin-det test CHECKPOINT --work-dir "
             "DIR` writes one, where the images have labels."
         )
-    command = ["swin-det", "test", str(checkpoint), "--work-dir", str(folder / "test")]
-    if len(configs := list(folder.glob("*.py"))) == 1:  # a model with custom parts needs it
+    command = ["swin-det", "test", str(checkpoint), "--work-dir", str(folder / TEST)]
+    if len(configs := list(path.glob("*.py"))) == 1:  # a model with custom parts needs it
         command.insert(2, str(configs[0]))
     raise InputError(
-        f"{folder} has no {SCORES}: its run is unfinished, or from an earlier swin_det. Score it "
+        f"{path} has no {SCORES} of its {checkpoint.name}, as when a run is unfinished. Score it "
         f"with the command below, adding --data DIR if its data has moved, and compare again.\n"
         f"{shlex.join(command)}"
     )
+
+
+def _is_of(card: ScoreCard, file: Path, checkpoint: Path) -> bool:
+    if card.facts.weights:
+        return card.facts.weights == weights_digest(checkpoint)
+    # Version 0.1 recorded no digest, and a new run left the earlier one's `test` folder in place.
+    is_used_again = file.parent != checkpoint.parent and any(checkpoint.parent.glob("before_*"))
+    return not is_used_again or file.stat().st_mtime >= checkpoint.stat().st_mtime

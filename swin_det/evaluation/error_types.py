@@ -13,7 +13,7 @@ import numpy as np
 from swin_det.data.geometry.objects import Annotation
 from swin_det.data.values import Id
 from swin_det.evaluation.coco import Evaluation
-from swin_det.evaluation.matches import MATCH_IOU, MISSED, WRONG_CLASS, box_overlaps
+from swin_det.evaluation.mistakes import MATCH_IOU, MISSED, WRONG_CLASS, box_overlaps
 from swin_det.evaluation.ranking import interpolated_ap
 
 BACKGROUND, LOOSE_BOX, DUPLICATE = "background", "loose box", "duplicate"

@@ -1,8 +1,7 @@
-"""AP from matches that a scorer has made, with each image counted any number of times."""
+"""AP from matched detections, with each image counted any number of times."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,39 +20,12 @@ class Ranking(NamedTuple):
     label_images: np.ndarray  # [L]
     is_found: np.ndarray  # [L] at the lowest IoU
 
-
-def rankings_of(
-    records: Iterable[Mapping[str, Any] | None], all_areas: Sequence[float], images: np.ndarray
-) -> dict[int, Ranking]:
-    """Gather a scorer's `evalImgs` by class number. Its ids count from 1, and `images` has the
-    index of the image that each image id stands for."""
-    by_class = defaultdict(list)
-    for record in records:
-        if record and list(record["aRng"]) == list(all_areas):
-            by_class[int(record["category_id"]) - 1].append(record)
-    return {label: _ranking(each, images) for label, each in by_class.items()}
-
-
-def _ranking(records: list[Mapping[str, Any]], image_of_id: np.ndarray) -> Ranking:
-    def joined(key: str, kind: type) -> np.ndarray:
-        return np.concatenate([np.asarray(record[key], kind) for record in records], -1)
-
-    def images_of(key: str) -> np.ndarray:
-        ids = [record["image_id"] - 1 for record in records]
-        return np.repeat(image_of_id[ids], [len(record[key]) for record in records])
-
-    records.sort(key=lambda record: record["image_id"])  # which breaks ties in score
-    order = np.argsort(-joined("dtScores", float), kind="stable")
-    is_ignored, counts = joined("dtIgnore", bool)[:, order], ~joined("gtIgnore", bool)
-    return Ranking(
-        detections=joined("dtIds", int)[order] - 1,
-        images=images_of("dtIds")[order],
-        is_right=joined("dtMatches", bool)[:, order] & ~is_ignored,
-        is_ignored=is_ignored,
-        labels=joined("gtIds", int)[counts] - 1,
-        label_images=images_of("gtIds")[counts],
-        is_found=joined("gtMatches", bool)[0, counts],
-    )
+    def precision(self) -> np.ndarray:
+        """Return the best precision at each of `RECALLS` or beyond, at the lowest IoU."""
+        right = self.is_right[0].cumsum()
+        precision = np.append(right / np.maximum((~self.is_ignored[0]).cumsum(), 1), 0)
+        best_ahead = np.maximum.accumulate(precision[::-1])[::-1]
+        return best_ahead[np.searchsorted(right / len(self.labels), RECALLS)]
 
 
 def weighted_ap(rankings: Iterable[Ranking], weights: np.ndarray) -> np.ndarray:

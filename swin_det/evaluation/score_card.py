@@ -10,7 +10,8 @@ import numpy as np
 
 from swin_det.data.values import read_json
 from swin_det.errors import InputError
-from swin_det.evaluation.bootstrap import RESAMPLES, Estimate, Resampled
+from swin_det.evaluation.bootstrap import RESAMPLES, Estimate, Resampled, resample
+from swin_det.evaluation.coco import BY_CLASS, Evaluation
 from swin_det.files import replacing
 
 FORMAT_VERSION = 1
@@ -22,22 +23,41 @@ class Cost(NamedTuple):
     multiply_adds: int | None  # of one pass at the test size, where they can be counted
 
 
+class RunFacts(NamedTuple):
+    """What `compare` knows of a run beside its scores."""
+
+    seed: int | None
+    settings: Mapping[str, Any]  # all else that could change the scores
+    cost: Cost
+    weights: str | None = None  # the SHA-256 of the file that was scored, where that is known
+
+
 @dataclass(frozen=True)
 class ScoreCard:
     data: str  # the images, in words
     resampled: Resampled
     class_ap: Mapping[str, Mapping[str, float | None]]  # by kind and class name
-    seed: int | None
-    settings: Mapping[str, Any]  # all else that could change the scores
-    cost: Cost
+    facts: RunFacts
+
+    @classmethod
+    def of(cls, evaluation: Evaluation, facts: RunFacts) -> "ScoreCard":
+        truth, metrics = evaluation.truth, evaluation.metrics
+        class_ap = {
+            kind: {name: metrics[f"{kind}_{BY_CLASS}{name}"] for name in truth.classes}
+            for kind in evaluation.rankings
+        }
+        return cls(
+            f"{len(truth.images)} images of {truth.path}", resample(evaluation), class_ap, facts
+        )
 
     def write(self, path: Path) -> None:
         ap = {
             kind: dict(value=each.value, resampled=_as_json(each.resampled))
             for kind, each in self.resampled.ap.items()
         }
-        contents = dict(format_version=FORMAT_VERSION, data=self.data, seed=self.seed)
-        contents |= self.cost._asdict() | dict(settings=self.settings, class_ap=self.class_ap)
+        seed, settings, cost, weights = self.facts
+        contents = dict(format_version=FORMAT_VERSION, data=self.data, seed=seed, weights=weights)
+        contents |= cost._asdict() | dict(settings=settings, class_ap=self.class_ap)
         contents |= self.resampled._asdict() | dict(ap=ap)
         with replacing(path) as file:
             file.write(json.dumps(contents).encode() + b"\n")
@@ -49,13 +69,12 @@ class ScoreCard:
             if saved["format_version"] > FORMAT_VERSION:
                 raise InputError(f"{path} was written by a later swin_det. Upgrade swin_det.")
             ap = {kind: _estimate(**each) for kind, each in saved["ap"].items()}
+            cost = Cost(saved["parameters"], saved["multiply_adds"])
             return cls(
                 data=str(saved["data"]),
                 resampled=Resampled(saved["images"], saved["labels"], ap),
                 class_ap={kind: dict(each) for kind, each in saved["class_ap"].items()},
-                seed=saved["seed"],
-                settings=dict(saved["settings"]),
-                cost=Cost(saved["parameters"], saved["multiply_adds"]),
+                facts=RunFacts(saved["seed"], dict(saved["settings"]), cost, saved.get("weights")),
             )
         except InputError:
             raise

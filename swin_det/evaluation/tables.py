@@ -71,13 +71,13 @@ def _reason(size: str) -> str:
 
 def class_table(evaluation: Evaluation, confusion: np.ndarray) -> Table:
     """A row for each class that is labelled or detected. See `Mistakes.confusion`."""
-    kinds = list(evaluation.precision)
+    kinds = list(evaluation.rankings)
     heading = ["Class", "Labelled", "Detected", "Right", "Precision", "Recall"]
     rows = [[*heading, *(f"{KINDS[kind]} AP" for kind in kinds)]]
     counts = zip(confusion.sum(1), confusion.sum(0), confusion.diagonal(), strict=True)
     for name, (labelled, detected, right) in zip(evaluation.classes, counts, strict=False):
         rates = [right / total if total else None for total in (detected, labelled)]
-        rates += [evaluation.metrics[f"{kind}_{BY_CLASS}{name}"] for kind in kinds]
+        rates += [evaluation.metrics.get(f"{kind}_{BY_CLASS}{name}") for kind in kinds]
         if labelled or detected:
             rows.append([name, *map(str, (labelled, detected, right)), *map(_cell, rates)])
     return rows

@@ -12,13 +12,14 @@ from torch import Tensor
 from swin_det.constants import RUNTIMES
 from swin_det.data.media.bit_depth import ValueRange
 from swin_det.errors import InputError, RunError
-from swin_det.predictor.base import Options
-from swin_det.predictor.detections import Detections
-from swin_det.predictor.onnx_predictor import OnnxPredictor
-from swin_det.predictor.pixels import PixelReader
-from swin_det.predictor.runtimes import Session, open_session
-from swin_det.predictor.saved_model import SavedModel
-from swin_det.predictor.torch_predictor import TorchPredictor
+from swin_det.inference.base import Options
+from swin_det.inference.detections import Detections
+from swin_det.inference.onnx_file import OnnxFile
+from swin_det.inference.onnx_predictor import OnnxPredictor
+from swin_det.inference.pixels import PixelReader
+from swin_det.inference.runtimes import Session, open_session
+from swin_det.inference.torch_predictor.predictor import TorchPredictor
+from swin_det.inference.torch_predictor.saved_model import SavedModel
 
 Sizes = list[tuple[int, int]]  # heights and widths
 
@@ -118,7 +119,10 @@ def sizes_around(scale: tuple[int, int]) -> Sizes:
 
 def check_end_to_end(saved: SavedModel, graph: onnx.ModelProto, sizes: Sizes) -> str:
     """Compare with `predict`, with no threshold, and with one that drops about half the objects."""
-    exported, original = OnnxPredictor(graph, "it", runs_whole_graph=True), TorchPredictor(saved)
+    exported, original = (
+        OnnxPredictor(OnnxFile(graph.SerializeToString(), "it"), runs_whole_graph=True),
+        TorchPredictor(saved),
+    )
     agreed, total, score = 0, 0, 0.0
     for size in sizes:
         image = noise_photo(saved.reader, size)

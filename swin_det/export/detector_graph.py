@@ -16,7 +16,7 @@ from swin_det.export.exportable import has_masks, plain_resize
 from swin_det.export.onnx_ops import clamped, count_to, quotient, sizes_of
 from swin_det.export.pooling import for_pooling
 from swin_det.export.resizing import Fit
-from swin_det.predictor.saved_model import SavedModel
+from swin_det.inference.torch_predictor.saved_model import SavedModel
 
 _STRIPS = 4  # all of a photo's masks at once would take four times their size, as floats
 

@@ -6,8 +6,8 @@ from torch import nn
 
 from swin_det.config_dicts import nested_dicts
 from swin_det.errors import InputError
+from swin_det.inference.torch_predictor.saved_model import SavedModel
 from swin_det.plugin.detectors import plain_name
-from swin_det.predictor.saved_model import SavedModel
 
 _ANCHORS, _CODERS = ("AnchorGenerator",), ("DeltaXYWHBBoxCoder",)
 _EXPORTABLE = {

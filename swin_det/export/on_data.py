@@ -9,24 +9,26 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from swin_det.config.reading import read_given_split
+from swin_det.choices import Request
 from swin_det.data.geometry import tiles
+from swin_det.data.geometry.objects import Annotation
 from swin_det.data.labels.annotations import Annotations
+from swin_det.data.labels.image_records import Leniency
 from swin_det.data.labels.source import DataFlag, DataSource, source_of
 from swin_det.data.labels.splits import read_splits
-from swin_det.engine.console import progress_bar
-from swin_det.engine.exported import FileScorer, leniency_for, read_pixels
-from swin_det.engine.process import describe_processor
-from swin_det.errors import Notes, tell
+from swin_det.devices import describe_processor
 from swin_det.evaluation.bootstrap import resample
 from swin_det.evaluation.coco import KINDS
+from swin_det.evaluation.selection import select_split
 from swin_det.evaluation.tables import interval_text
 from swin_det.export.checks import in_range
 from swin_det.export.exportable import plain_resize
 from swin_det.export.quantizing import Inputs
-from swin_det.predictor.inputs import packed
-from swin_det.predictor.onnx_predictor import OnnxPredictor
-from swin_det.predictor.saved_model import SavedModel
+from swin_det.inference.labelled import Scoring, read_pixels
+from swin_det.inference.onnx_predictor import OnnxPredictor
+from swin_det.inference.torch_predictor.inputs import packed
+from swin_det.inference.torch_predictor.saved_model import SavedModel
+from swin_det.log import Notes, logger, progress_bar
 
 CALIBRATION_IMAGES = 32
 MAX_AP_LOSS = 0.02
@@ -39,11 +41,14 @@ class Data(NamedTuple):
 
 
 def read_data(data: DataFlag, saved: SavedModel) -> Data:
-    source, leniency, notes = source_of(data, DataSource()), leniency_for(saved.reader), Notes()
-    validation = read_given_split(source, None, saved.trained, leniency, notes)
+    source, leniency, notes = (
+        source_of(data, DataSource()),
+        Leniency(False, saved.reader.is_raw),
+        Notes(),
+    )
+    validation = select_split(source, None, saved.record, leniency, notes)
     (training,) = read_splits([source.for_training()[0]], leniency)
-    for _, text in notes:
-        tell(text)
+    notes.log()
     return Data(training.annotations, validation.annotations)
 
 
@@ -54,8 +59,8 @@ def calibration_inputs(saved: SavedModel, part: str, labels: Annotations) -> Ite
     with progress_bar(len(images), "image", desc="calibrating") as bar:
         for image in images:
             pixels = read_pixels(image, saved.reader)
-            if saved.tile:
-                cover = tiles.cover(pixels.shape[0], pixels.shape[1], saved.tile)
+            if tile := saved.record.tile:
+                cover = tiles.cover(pixels.shape[0], pixels.shape[1], tile)
                 left, top, right, bottom = random.choice(cover)
                 pixels = np.ascontiguousarray(pixels[top:bottom, left:right])
             yield _inputs(saved, part, pixels)
@@ -78,16 +83,21 @@ def _inputs(saved: SavedModel, part: str, pixels: np.ndarray) -> Inputs:
 
 def describe_loss(full: OnnxPredictor, quantized: OnnxPredictor, labels: Annotations) -> list[str]:
     """Score and time the two files in turn, and return what to tell the user."""
-    scorers, ratios = [FileScorer(each, labels) for each in (full, quantized)], []
+    found: dict[Scoring, list[Annotation]] = {
+        Scoring(each, labels, Request()): [] for each in (full, quantized)
+    }
+    ratios = []
     with progress_bar(len(labels.images), "image", desc="scoring both") as bar:
         for image in labels.images:
             pixels, times = read_pixels(image, full.reader), [perf_counter()]
-            for scorer in scorers:
-                scorer.add(image, pixels)
+            for scoring, detections in found.items():
+                detections += scoring.detect([(image, pixels)])[0]
                 times.append(perf_counter())
             ratios.append((times[1] - times[0]) / (times[2] - times[1]))
             bar.update()
-    before, after = (resample(scorer.evaluation()).ap for scorer in scorers)
+    before, after = (
+        resample(scoring.score(detections)).ap for scoring, detections in found.items()
+    )
     lines = [f"On {len(labels.images)} validation images, in onnxruntime:"]
     for kind in before:
         name, loss = f"{KINDS[kind].lower()} AP", before[kind].minus(after[kind])
@@ -96,8 +106,8 @@ def describe_loss(full: OnnxPredictor, quantized: OnnxPredictor, labels: Annotat
             f"{loss.value:.3f} lost, with a 95% interval of {interval_text(loss.interval)}"
         )
         if loss.value > MAX_AP_LOSS:
-            tell(
-                f"warning: int8 loses {loss.value:.3f} {name}, which is over {MAX_AP_LOSS}. Try "
+            logger.warning(
+                f"int8 loses {loss.value:.3f} {name}, which is over {MAX_AP_LOSS}. Try "
                 "--int8 without --data, which quantizes less, or ship the fp32 file."
             )
     if not before:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from swin_det.export.onnx_ops import clamped, count_to, divide, sizes_of
-from swin_det.predictor.pixels import PixelReader
+from swin_det.inference.pixels import PixelReader
 
 _ONE = 2**11  # a weight of 1 in OpenCV's fixed-point resizing
 _LUMA, _LUMA_ONE = (9798.0, 19235.0, 3735.0), 2**15  # OpenCV's weights of red, green and blue

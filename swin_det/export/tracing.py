@@ -18,9 +18,9 @@ from swin_det.export.backbone_graph import BackboneGraph
 from swin_det.export.checks import MIN_SCORE, in_range, noise_images, noise_photo
 from swin_det.export.detector_graph import DetectorGraph, EndToEndGraph
 from swin_det.export.exportable import has_masks
+from swin_det.inference.onnx_predictor import UNPASTED
+from swin_det.inference.torch_predictor.saved_model import SavedModel
 from swin_det.models.trunk import SwinTrunk
-from swin_det.predictor.onnx_predictor import UNPASTED
-from swin_det.predictor.saved_model import SavedModel
 
 Axes = dict[str, dict[int, str]]
 

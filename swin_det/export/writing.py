@@ -1,7 +1,6 @@
 """Write a backbone or a detector as ONNX, and keep the file only if it computes what torch does."""
 
 import json
-import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -11,18 +10,21 @@ import onnx
 
 from swin_det.config.limits import final_settings, max_detections_of, proposal_count
 from swin_det.config.loading import is_config, load_config
-from swin_det.config.model import build_for_inference
 from swin_det.constants import EXPORT_PARTS
 from swin_det.data.labels.source import DataFlag
-from swin_det.engine.cost import count_parameters
 from swin_det.errors import InputError, RunError
 from swin_det.export import checks, on_data, tracing
 from swin_det.export.exportable import has_masks, plain_resize, require_exportable, resizing_of
 from swin_det.export.quantizing import quantize
-from swin_det.files import replacing
+from swin_det.files import writing_to
+from swin_det.inference.onnx_file import OnnxFile
+from swin_det.inference.onnx_predictor import OnnxPredictor
+from swin_det.inference.torch_predictor.saved_model import SavedModel, load_model
+from swin_det.log import logger
 from swin_det.models.trunk import SwinTrunk
-from swin_det.predictor.onnx_predictor import OnnxPredictor
-from swin_det.predictor.saved_model import SavedModel, load_model
+from swin_det.planning.building import build_for_inference
+from swin_det.planning.cost import count_parameters
+from swin_det.work_folder import new_file
 
 
 def export(
@@ -63,18 +65,19 @@ def export(
         raise InputError("--data needs a checkpoint, whose test pipeline says how to read images.")
     labels = None if data is None else on_data.read_data(data, saved)
 
-    graph, verdict = _checked_graph(saved, part)
     name = f"{part} detector" if part == "end-to-end" else part
-    lines = [f"Wrote the {name} to {target}. {verdict}."]
-    if int8:
-        graph, more = _in_eight_bits(graph, saved, part, labels)
-        lines = [
-            f"Wrote the {name} to {target}, in int8.",
-            f"Its fp32 form was checked. {verdict}.",
-        ]
-        lines += more
-    with replacing(target) as file:
-        file.write(graph.SerializeToString())
+    with new_file(target) as staged:
+        graph, verdict = _checked_graph(saved, part)
+        lines = [f"Wrote the {name} to {target}. {verdict}."]
+        if int8:
+            graph, more = _in_eight_bits(graph, saved, part, labels)
+            lines = [
+                f"Wrote the {name} to {target}, in int8.",
+                f"Its fp32 form was checked. {verdict}.",
+                *more,
+            ]
+        with writing_to(target):
+            staged.write_bytes(graph.SerializeToString())
     return "\n".join(lines + _notes_on_inputs(saved, part))
 
 
@@ -112,7 +115,10 @@ def _in_eight_bits(
     lines.append(f"It was calibrated on {count} training images.")
     if part != "end-to-end":
         return quantized, [*lines, "The AP lost was not measured: that needs --part end-to-end."]
-    files = [OnnxPredictor(each, "the export") for each in (graph, quantized)]
+    files = [
+        OnnxPredictor(OnnxFile(each.SerializeToString(), "the export"))
+        for each in (graph, quantized)
+    ]
     return quantized, lines + on_data.describe_loss(files[0], files[1], labels.validation)
 
 
@@ -126,7 +132,7 @@ def _finish(graph: onnx.ModelProto, metadata: dict[str, Any]) -> None:
 
 def _metadata(saved: SavedModel, part: str) -> dict[str, Any]:
     model: Any = saved.model
-    facts: dict[str, Any] = dict(value_range=saved.reader.value_range, tile=saved.tile)
+    facts: dict[str, Any] = dict(value_range=saved.reader.value_range, tile=saved.record.tile)
     facts["parameters"] = count_parameters(model.backbone if part == "backbone" else model)
     if part == "backbone":
         return facts
@@ -144,16 +150,16 @@ def _metadata(saved: SavedModel, part: str) -> dict[str, Any]:
         mask_threshold=settings["mask_thr_binary"] if has_masks(model) else None,
         max_detections=max_detections_of(saved.settings),
         raw_channels=saved.reader.channels if saved.reader.is_raw else None,
-        hold_out=saved.trained.hold_out,
-        trained_on=saved.trained.trained_on,
+        hold_out=saved.record.hold_out,
+        trained_on=saved.record.trained_on,
     )
 
 
 def _notes_on_inputs(saved: SavedModel, part: str) -> list[str]:
     lines, value_range = [], saved.reader.value_range
-    if part != "backbone" and saved.tile:
+    if part != "backbone" and (tile := saved.record.tile):
         lines.append(
-            f"The model was trained on tiles of {saved.tile} pixels; give the file one at a time."
+            f"The model was trained on tiles of {tile} pixels; give the file one at a time."
         )
     if part == "end-to-end" and value_range:
         lines.append("The file takes bytes: scale {:g} to 0 and {:g} to 255.".format(*value_range))
@@ -173,6 +179,6 @@ def _from_config(source: str | Path, part: str, load: Callable[..., SavedModel])
         require_exportable(model)
         raise InputError("A config's heads are untrained. Export a checkpoint, or --part backbone.")
     if not cfg.model.backbone.get("init_cfg"):
-        warnings.warn(f"{source} names no pretrained weights; random ones are used.", stacklevel=2)
+        logger.warning(f"{source} names no pretrained weights; random ones are used.")
     model.backbone.init_weights()
     return SavedModel(model, cfg.model)

@@ -1,1 +1,1 @@
-"""Running a trained detector on images and videos."""
+"""Running a checkpoint or an exported file on images and videos."""

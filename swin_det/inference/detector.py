@@ -4,25 +4,23 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
-import torch
-from torchvision.ops import batched_nms
+from pycocotools import mask as rle
 
-from swin_det.config.runtime import execution_on
+from swin_det.compat.imports import explaining_missing_libraries
 from swin_det.constants import DEFAULT_SCORE
-from swin_det.engine.faults import explaining_faults
-from swin_det.engine.process import choose_device
 from swin_det.errors import InputError, some_of
+from swin_det.faults import explaining_faults
+from swin_det.inference.base import LoadedPredictor, Options, Predictor, TiledPredictor, batched
+from swin_det.inference.detections import Detections, clipped
+from swin_det.inference.onnx_predictor import is_onnx, load_onnx, refuse_runtime
+from swin_det.inference.pixels import ImageLike
 from swin_det.inference.sources import holds_many, read_each
-from swin_det.predictor.augmented import AugmentedPredictor
-from swin_det.predictor.base import Options, Predictor, TiledPredictor, batched
-from swin_det.predictor.detections import Detections
-from swin_det.predictor.onnx_predictor import OnnxPredictor, is_onnx, load_onnx, refuse_runtime
-from swin_det.predictor.pixels import ImageLike
-from swin_det.predictor.saved_model import SavedModel, load_model
-from swin_det.predictor.torch_predictor import Running, TorchPredictor
+
+if TYPE_CHECKING:
+    import torch
 
 Score = float | Literal["auto"]
 
@@ -43,33 +41,17 @@ class Detector:
         >>> found = detector.predict("photo.jpg")
     """
 
-    def __init__(
-        self,
-        saved: SavedModel | OnnxPredictor,
-        device: torch.device,
-        amp: bool = False,
-        execution: str = "auto",
-    ) -> None:
-        self.classes: tuple[str, ...] = saved.classes
-        self.threshold: float | None = saved.threshold  # what `score="auto"` stands for
-        self._reader, self._tile = saved.reader, saved.tile
-        self._saved = saved
-        self._predictor: Predictor
-        if isinstance(saved, OnnxPredictor):
-            if amp or execution != "auto":
-                flag = "--amp" if amp else "--execution"
-                raise InputError(f"{flag} goes with a checkpoint, and this is an ONNX file.")
-            self._predictor = saved
-        else:
-            running = Running(execution_on(device.type, execution), amp)
-            self._predictor = TorchPredictor(saved._replace(model=saved.model.to(device)), running)
+    def __init__(self, predictor: LoadedPredictor) -> None:
+        self.classes: tuple[str, ...] = predictor.classes
+        self.threshold: float | None = predictor.threshold  # what `score="auto"` stands for
+        self._predictor, self._reader = predictor, predictor.reader
 
     @classmethod
     def load(
         cls,
         checkpoint: str | Path,
         *,
-        device: str | torch.device | None = None,
+        device: "str | torch.device | None" = None,
         image_size: tuple[int, int] | None = None,
         config: str | Path | None = None,
         max_detections: int | None = None,
@@ -81,7 +63,8 @@ class Detector:
         """Load a detector.
 
         Args:
-            checkpoint: A file, a URL, a published name, or an end-to-end ONNX file.
+            checkpoint: A file, a URL, a published name, or an end-to-end ONNX file, which needs no
+                torch.
             device: Where to run. Default: a CUDA GPU, else the CPU.
             image_size: The long and the short side to fit images in. Default: that of training.
             config: The config, if the checkpoint holds none or its model has parts of your own.
@@ -98,10 +81,10 @@ class Detector:
         Example:
             >>> detector = Detector.load("run/best.pth", device="cpu", max_detections=300)
         """
-        saved, chosen = load_saved(
-            checkpoint, device, image_size, config, runtime, max_detections, proposals
+        fixed: Any = dict(image_size=image_size, max_detections=max_detections, proposals=proposals)
+        return cls(
+            load_predictor(checkpoint, device, runtime, amp, execution, config=config, **fixed)
         )
-        return cls(saved, chosen, amp, execution)
 
     def predict(
         self,
@@ -151,7 +134,7 @@ class Detector:
 
     def predict_each(
         self,
-        photos: ImageLike | Iterable[ImageLike],
+        photos: "ImageLike | Iterable[ImageLike]",
         *,
         score: Score = DEFAULT_SCORE,
         tile: int | None = None,
@@ -189,10 +172,10 @@ class Detector:
         Example:
             >>> counts = {found.path: len(found) for found in detector.predict_each("new_photos")}
         """
-        tile, labels = self._tile if tile is None else tile, self._labels(classes)
+        tile, labels = self._predictor.record.tile if tile is None else tile, self._labels(classes)
         if whole_image and not tile:
             raise InputError("--whole-image adds a pass to the tiles, so it needs --tile SIZE.")
-        predictor = self._augmented if tta else self._predictor
+        predictor: Predictor = self._augmented if tta else self._predictor
         if tile:
             predictor = TiledPredictor(predictor, tile, whole_image)
         options = Options(
@@ -205,16 +188,14 @@ class Detector:
             for photo, found in zip(batch, results, strict=True):
                 if labels is not None:
                     found = found[np.isin(found.labels, labels)]
-                found = replace(found, path=photo.path, frame=photo.frame, _reader=self._reader)
+                found = replace(
+                    clipped(found), path=photo.path, frame=photo.frame, _reader=self._reader
+                )
                 yield _suppressed(found, predictor.nms_iou, nms_iou, agnostic_nms)
 
     @cached_property
     def _augmented(self) -> Predictor:
-        if not (
-            isinstance(self._saved, SavedModel) and isinstance(self._predictor, TorchPredictor)
-        ):
-            raise InputError("An exported file has one image size, so --tta needs the checkpoint.")
-        return AugmentedPredictor(self._predictor, self._saved.find_views())
+        return self._predictor.augmented()
 
     def _score(self, score: Score) -> float:
         if score != "auto":
@@ -244,24 +225,34 @@ def _suppressed(
         return found
     if iou is None:
         iou = own_iou or _USUAL_NMS_IOU
-    groups = np.zeros_like(found.labels) if is_agnostic else found.labels
-    kept = batched_nms(*map(torch.from_numpy, (found.boxes, found.scores, groups)), iou)
-    return found[kept.sort().values]
+    boxes = np.hstack([found.boxes[:, :2], found.boxes[:, 2:] - found.boxes[:, :2]]).astype(float)
+    is_kept = np.ones(len(found), bool)
+    for index in range(len(found) - 1):
+        if is_kept[index]:
+            weaker = slice(index + 1, None)
+            overlaps = rle.iou(boxes[weaker], boxes[index : index + 1], [0])[:, 0] > iou
+            is_kept[weaker] &= ~(
+                overlaps & (is_agnostic | (found.labels[weaker] == found.labels[index]))
+            )
+    return found[is_kept]
 
 
-def load_saved(
+def load_predictor(
     source: str | Path,
-    device: str | torch.device | None,
-    image_size: tuple[int, int] | None,
-    config: str | Path | None,
+    device: "str | torch.device | None" = None,
     runtime: str | None = None,
-    max_detections: int | None = None,
-    proposals: int | None = None,
-) -> tuple[SavedModel | OnnxPredictor, torch.device]:
-    fixed: Any = dict(config=config, image_size=image_size)
-    fixed |= dict(max_detections=max_detections, proposals=proposals)
+    amp: bool = False,
+    execution: str = "auto",
+    **fixed: Any,
+) -> LoadedPredictor:
+    """Load a checkpoint or an exported file. `fixed` holds the arguments of `load_model`."""
     if is_onnx(source):
-        return load_onnx(source, device, runtime, **fixed), torch.device("cpu")
+        return load_onnx(source, device, runtime, amp=amp, execution=execution != "auto", **fixed)
     refuse_runtime(runtime, source)
+    with explaining_missing_libraries():
+        from swin_det.devices import choose_device
+        from swin_det.inference.torch_predictor.predictor import predictor_of
+        from swin_det.inference.torch_predictor.saved_model import load_model
+
     chosen = choose_device(device)  # before a download
-    return load_model(source, **fixed), chosen
+    return predictor_of(load_model(source, **fixed), chosen, amp, execution)

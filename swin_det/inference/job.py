@@ -1,33 +1,31 @@
 """One run of `predict`: read, detect, record and draw, each stage overlapping the others."""
 
 import gc
-import sys
-import warnings
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
-from threading import Lock
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
-from swin_det.data.media.bit_depth import RangeWarning
 from swin_det.data.media.drawn import DrawnFiles, save_drawn
 from swin_det.data.media.files import Media
 from swin_det.data.media.images import ImageError, read_header
 from swin_det.data.values import Id
-from swin_det.errors import GraphError, InputError, RunError, printable
+from swin_det.errors import GraphError, InputError, RunError
+from swin_det.inference.base import batched
+from swin_det.inference.detections import Detections, annotations_of
 from swin_det.inference.overlap import Threads, in_order, read_ahead
-from swin_det.inference.results import ResultsFile
+from swin_det.inference.pixels import PixelReader
 from swin_det.inference.saving import LabelSets
-from swin_det.predictor.base import LimitWarning, NotANumberWarning, batched
-from swin_det.predictor.detections import Detections
-from swin_det.predictor.pixels import PixelReader
+from swin_det.log import logger
+from swin_det.reporting.detection_files import result_record
+from swin_det.reporting.results_file import ResultsFile
 
 if TYPE_CHECKING:
     from swin_det.data.media.video import Frame
@@ -68,29 +66,13 @@ class Job:
     sets: LabelSets
     bar: tqdm
     image_ids: dict[str, Id]
+    category_ids: Sequence[Id]
     skipped: int = 0
     model_seconds: float = 0
     counts: Counter[str] = field(default_factory=Counter)
     unwritten: list[Path] = field(default_factory=list)
     drawn: DrawnFiles = field(default_factory=DrawnFiles)
     _model_busy_until: float = 0
-
-    @contextmanager
-    def telling_warnings(self) -> Iterator[None]:
-        """Print the warnings that arise within, in any thread, each only the first time."""
-        told, lock = set[str](), Lock()
-
-        def show(message: Warning | str, *_: Any, **__: Any) -> None:
-            with lock:
-                if str(message) not in told:
-                    told.add(str(message))
-                    self._warn(str(message))
-
-        with warnings.catch_warnings():
-            for category in (LimitWarning, NotANumberWarning, RangeWarning):
-                warnings.simplefilter("always", category)
-            warnings.showwarning = show
-            yield
 
     def images(self, items: Iterable[Media]) -> None:
         with closing(self._recorded(self._readable(items))) as recorded:
@@ -196,12 +178,13 @@ class Job:
     def _record(self, picture: _Picture, found: Detections) -> None:
         item = picture.item
         image_id = self.image_ids.get(item.name, self.results.images + 1)
-        image: dict[str, Any] = dict(image_id=image_id, file_name=item.name)
-        if picture.number is not None:
-            image["frame"] = picture.number
-        if name := self.sets.add(item, picture.number, picture.pixels, found):
-            image["saved_as"] = name
-        self.results.add(found, image)
+        saved_as = self.sets.add(item, picture.number, picture.pixels, found)
+        names = dict(file_name=item.name, frame=picture.number, saved_as=saved_as)
+        objects = annotations_of(found, image_id, self.category_ids)
+        for each in objects:
+            each.bbox = [round(side, 3) for side in each.bbox]
+        pairs = zip(objects, found.class_names, strict=True)
+        self.results.add([result_record(each, **names, category_name=name) for each, name in pairs])
         self.counts.update(found.class_names)
         self.bar.update()
 
@@ -210,15 +193,12 @@ class Job:
 
     def _note_unwritten(self, target: Path, cause: str) -> None:
         self.unwritten.append(target)
-        self._warn(cause)
+        logger.warning(cause)
 
     def _skip(self, message: str) -> None:
         self.skipped += 1
         self.bar.update()
-        self._warn(message)
-
-    def _warn(self, message: str) -> None:
-        self.bar.write(printable(f"swin-det: warning: {message}"), sys.stderr)
+        logger.warning(message)
 
 
 def _save_drawn(placed: tuple[_Picture, Detections, Path]) -> tuple[Path, str] | None:

@@ -1,5 +1,6 @@
 """Do the host's work in threads while the model runs, in order and in bounded memory."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,6 +13,12 @@ Result = TypeVar("Result")
 _MAX_BYTES_AHEAD = 2**27  # of pixels, in each stage
 _MOST_THREADS = 6  # more would only wait for Python's lock
 _LEAST_AHEAD = 4
+
+
+def cores_at_hand() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 class Threads(NamedTuple):

@@ -1,6 +1,9 @@
 """Images, folders or videos, to drawn copies and a COCO `results.json`."""
 
+import signal
+import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -10,19 +13,17 @@ from typing import Any, NamedTuple
 from swin_det.constants import DEFAULT_SCORE
 from swin_det.data.geometry import tiles
 from swin_det.data.media.files import find_media
-from swin_det.engine.console import progress_bar
-from swin_det.engine.process import this_machine
-from swin_det.engine.signals import interrupting_on_sigterm
-from swin_det.errors import InputError, RunError, some_of, tell
-from swin_det.files import exclusive_use
-from swin_det.inference.detector import Detector, Score, load_saved
+from swin_det.errors import InputError, RunError, some_of
+from swin_det.inference.base import Options
+from swin_det.inference.detections import Detections
+from swin_det.inference.detector import Detector, Score, load_predictor
 from swin_det.inference.job import Job
 from swin_det.inference.known_ids import find_ids
-from swin_det.inference.overlap import Threads
-from swin_det.inference.results import writing_results
+from swin_det.inference.overlap import Threads, cores_at_hand
 from swin_det.inference.saving import check_formats, saving_labels
-from swin_det.predictor.base import Options
-from swin_det.predictor.detections import Detections
+from swin_det.log import logger, logging_warnings, progress_bar
+from swin_det.reporting.results_file import writing_results
+from swin_det.work_folder import WorkFolder
 
 
 class Summary(NamedTuple):
@@ -60,39 +61,54 @@ def predict(
         tiles.check_side(tile)
     check_formats(save, media := find_media(inputs, out))
     labels, image_ids = find_ids(ids, media) if ids else (None, {})
-    saved, chosen_device = load_saved(checkpoint, device, image_size, config, runtime)
-    batch_size = batch_size or (4 if chosen_device.type == "cuda" else 1)
-    tile = saved.tile if tile is None else tile
-    options: Any = dict(score=score, tile=tile, batch_size=batch_size, **selection)
-    detect: Callable[..., Iterator[Detections]] = partial(
-        Detector(saved, chosen_device, amp, execution).predict_each, **options
+    model = load_predictor(
+        checkpoint, device, runtime, amp, execution, config=config, image_size=image_size
     )
+    batch_size = batch_size or (4 if model.device_type == "cuda" else 1)
+    tile = model.record.tile if tile is None else tile
+    options: Any = dict(score=score, tile=tile, batch_size=batch_size, **selection)
+    detect: Callable[..., Iterator[Detections]] = partial(Detector(model).predict_each, **options)
     list(detect([]))  # so that a bad option is one error, and not a warning for each image
-    category_ids = labels.category_ids(saved.classes) if labels else saved.category_ids
+    category_ids = labels.category_ids(model.classes) if labels else model.category_ids
 
     with (
-        exclusive_use(out),
-        interrupting_on_sigterm(),
-        writing_results(out, category_ids) as results,
-        saving_labels(out, save, saved.classes, category_ids) as sets,
+        WorkFolder(out).locked(),
+        _interrupting_on_sigterm(),
+        writing_results(out) as results,
+        saving_labels(out, save, model.classes, category_ids) as sets,
         progress_bar(len(media), "image") as bar,
     ):
         at_once, start = 1 if tile else batch_size, perf_counter()
-        threads = Threads.suiting(chosen_device.type, this_machine("none").cores)
-        job = Job(saved.reader, detect, at_once, threads, out, results, sets, bar, image_ids)
-        with job.telling_warnings():
+        threads = Threads.suiting(model.device_type, cores_at_hand())
+        job = Job(
+            model.reader, detect, at_once, threads, out, results, sets, bar, image_ids, category_ids
+        )
+        with logging_warnings():
             for is_video, items in groupby(media, lambda item: item.is_video):
                 (job.videos if is_video else job.images)(items)
         if not results.images:
             raise InputError("None of the inputs could be used.")
     if job.drawn.spared:
-        tell(job.drawn.describe_spared())
+        logger.info(job.drawn.describe_spared())
     failures = sets.failures.copy()
     if job.unwritten:
         failures.insert(0, f"{some_of(job.unwritten)} could not be written.")
     if failures:
         listing = some_of(failure.rstrip(".") for failure in failures)
         raise RunError(f"The results are complete, but other files are not: {listing}.")
-    used = (saved.threshold or 0) if score == "auto" else score
+    used = (model.threshold or 0) if score == "auto" else score
     counts, times = dict(job.counts.most_common()), (perf_counter() - start, job.model_seconds)
     return Summary(results.images, counts, job.skipped, used, *times)
+
+
+@contextmanager
+def _interrupting_on_sigterm() -> Iterator[None]:
+    """For work that cleans up after Ctrl-C, and has no step to finish."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, earlier or signal.SIG_DFL)

@@ -18,10 +18,11 @@ from swin_det.data.media.files import Media
 from swin_det.data.media.images import read_header
 from swin_det.data.values import Id
 from swin_det.errors import InputError, RunError
-from swin_det.files import keep_unfinished, set_aside, writing_to
-from swin_det.inference.label_writers import WRITERS, Labelled, Writer
-from swin_det.predictor.detections import Detections, rows_of
-from swin_det.predictor.pixels import for_drawing
+from swin_det.files import writing_to
+from swin_det.inference.detections import Detections, rows_of
+from swin_det.inference.pixels import for_drawing
+from swin_det.reporting.label_writers import WRITERS, Labelled, Writer
+from swin_det.work_folder import keep_unfinished, rename_earlier
 
 _READ_BY_ALL = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff")
 _MAX_NAME_BYTES = 200
@@ -86,7 +87,7 @@ class LabelSets:
             try:
                 with writing_to(target):
                     writer.finish()
-                    set_aside(target)
+                    rename_earlier(target)
                     writer.path.rename(target)
             except (InputError, RunError) as error:
                 self.failures.append(str(error))

@@ -10,7 +10,7 @@ import numpy as np
 
 from swin_det.data.media.files import find_media, is_video
 from swin_det.errors import InputError
-from swin_det.predictor.pixels import ImageLike, PixelReader, is_one_image
+from swin_det.inference.pixels import ImageLike, PixelReader, is_one_image
 
 
 class Photo(NamedTuple):
@@ -26,7 +26,7 @@ def holds_many(source: object) -> bool:
 
 
 def read_each(
-    sources: ImageLike | Iterable[ImageLike], reader: PixelReader, bgr: bool
+    sources: "ImageLike | Iterable[ImageLike]", reader: PixelReader, bgr: bool
 ) -> Iterator[Photo]:
     if not (is_one_image(sources) or isinstance(sources, Iterable)):
         raise InputError(f"Give an image, a folder, a video or a list of them, not {sources!r}.")

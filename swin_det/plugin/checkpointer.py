@@ -1,12 +1,10 @@
 """A run's checkpoints: `last.pth`, `best.pth`, the extra files that a config asks for, resuming."""
 
-import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import dropwhile
 from os.path import expanduser
 from pathlib import Path
-from tempfile import mkdtemp
 from typing import Any, NamedTuple
 
 from mmengine.dist import broadcast, is_main_process, master_only
@@ -14,17 +12,15 @@ from mmengine.hooks import CheckpointHook, Hook
 from mmengine.runner import Runner
 from torch.optim import Optimizer
 
-from swin_det.constants import BEST, DETECTIONS, EPOCHS, LAST, METRICS, MISTAKES, SCORES
+from swin_det.choices import RunRecord
 from swin_det.errors import InputError
 from swin_det.evaluation.coco import Evaluation
-from swin_det.evaluation.matches import find_mistakes
 from swin_det.files import replacing
 from swin_det.plugin.background import BackgroundWriter
 from swin_det.plugin.loading import load_every_weight, unwrapped
 from swin_det.plugin.metric import evaluation_of
 from swin_det.plugin.param_groups import equal_groups, merge_groups
 from swin_det.plugin.resuming import cannot_resume, require_same_run
-from swin_det.run_spec import RunSpec
 from swin_det.weights.checkpoint import (
     RUN_KEY,
     THRESHOLD_KEY,
@@ -33,11 +29,17 @@ from swin_det.weights.checkpoint import (
     read_checkpoint,
     write_checkpoint,
 )
+from swin_det.work_folder import (
+    BEST,
+    EXTRA_CHECKPOINTS,
+    LAST,
+    LAST_POINTER,
+    WorkFolder,
+    write_metrics,
+)
 
 from mmdet.registry import HOOKS
 
-_RESULTS_OF_BEST = (DETECTIONS, MISTAKES, SCORES)
-_EXTRA_FILES = ("epoch_*.pth", "iter_*.pth", "best_*.pth")
 _NOTES_ON_EXTRA_FILES = ("best_score", "best_ckpt", "keep_ckpt_ids")  # in the message hub
 
 
@@ -54,10 +56,9 @@ class Checkpointer(Hook):
     Args:
         interval: `last.pth` is written this often, and also before a validation and at the end.
         by_epoch: Whether `interval` counts epochs, and not steps.
-        save_best: The metric that `best.pth` follows. "auto" is the first: for COCO, box AP.
-        rule: Whether a "greater" or a "less" value of it is better.
         extra_files: Options of `CheckpointHook`, whose numbered and best files are then kept too.
-            `best.pth` follows the first metric in its `save_best`, if it has one.
+            `best.pth` follows the first metric in its `save_best`, or else the first that
+            validation gives: for COCO, box AP.
     """
 
     priority = "VERY_LOW"  # after the schedulers have stepped
@@ -66,28 +67,25 @@ class Checkpointer(Hook):
         self,
         interval: int = 1,
         by_epoch: bool = True,
-        save_best: str = "auto",
-        rule: str = "greater",
         extra_files: Mapping[str, Any] | None = None,
     ) -> None:
-        if rule not in ("greater", "less"):
-            raise InputError(f"rule={rule!r}: must be 'greater' or 'less'.")
         # It decides when they are due, and `save_extra` writes them. It acts first at each point,
         # so that `last.pth` records which files it keeps.
         self._extra = _mmengines_hook(extra_files) if extra_files else Hook()
+        save_best, rule = "auto", "greater"
         if getattr(self._extra, "save_best", None):
             save_best, rule = self._extra.key_indicators[0], self._extra.rules[0] or "greater"
         self.interval, self.by_epoch, self.save_best = interval, by_epoch, save_best
         self._sign = 1 if rule == "greater" else -1
         self.best: Best | None = None  # on the first process
-        self._spec: RunSpec | None = None  # mmengine's own runner has none
+        self._record: RunRecord | None = None  # mmengine's own runner has none
         self._resumed_from: Path | None = None  # nor does it tell this
         self._saved_step: int | None = None  # None outside a training run
         self._is_due = False
         self._writer = BackgroundWriter()
 
     @staticmethod
-    def find_resumed(work_dir: Path, source: str | Path | None = None) -> Checkpoint | None:
+    def find_resumed(work_dir: WorkFolder, source: str | Path | None = None) -> Checkpoint | None:
         """Read the checkpoint to go on from: `source`, or else the folder's, if it has one."""
         if source is None:
             source = work_dir / LAST
@@ -98,17 +96,17 @@ class Checkpointer(Hook):
             raise cannot_resume(checkpoint, f"has no training state; only a {LAST} can be resumed")
         return checkpoint
 
-    def begin(self, runner: Runner, spec: RunSpec, resumed: Checkpoint | None) -> None:
+    def begin(self, runner: Runner, record: RunRecord, resumed: Checkpoint | None) -> None:
         """Take the choices to save with the weights, and refuse to resume another run."""
-        self._spec = spec
+        self._record = record
         if resumed is not None:
-            require_same_run(runner, spec, resumed)
+            require_same_run(runner, record, resumed)
             self._resumed_from = Path(resumed.source).resolve()
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
         """Let mmengine's own runner resume one of our runs, whose optimizer's groups are merged."""
         optimizer = getattr(runner.optim_wrapper, "optimizer", None)
-        if self._spec is None and runner.cfg.get("resume") and isinstance(optimizer, Optimizer):
+        if self._record is None and runner.cfg.get("resume") and isinstance(optimizer, Optimizer):
             saved = checkpoint.get("optimizer", {}).get("param_groups", ())
             if len(saved) == len(equal_groups(optimizer)):
                 merge_groups(optimizer)
@@ -116,7 +114,8 @@ class Checkpointer(Hook):
     def before_train(self, runner: Runner) -> None:
         self._extra.before_train(runner)
         self._saved_step = runner.iter
-        self._take_over_folder(runner)
+        if self._record is None:  # our own runner does so, also where this is not its hook
+            self.take_over_folder(runner)
 
     def after_train_iter(self, runner: Runner, *args: Any, **kwargs: Any) -> None:
         self._writer.raise_if_failed()
@@ -178,35 +177,21 @@ class Checkpointer(Hook):
             broadcast(weight)
 
     @master_only
-    def _take_over_folder(self, runner: Runner) -> None:
-        folder = Path(runner.work_dir)
+    def take_over_folder(self, runner: Runner, other_files: Sequence[str] = ()) -> None:
+        """Go on with the folder's run, or set it aside with any files that match `other_files`."""
+        folder = WorkFolder(Path(runner.work_dir))
         if not (runner.iter and self._resumed_from in (None, (folder / LAST).resolve())):
-            self._set_earlier_run_aside(runner)
+            has_extras = any(isinstance(h, CheckpointHook) for h in (self._extra, *runner.hooks))
+            folder.set_run_aside([*other_files, *(EXTRA_CHECKPOINTS if has_extras else ())])
         elif (folder / BEST).exists():
             meta = read_checkpoint(folder / BEST).meta
             self.best = Best(meta["iter"], meta["metrics"])
-
-    def _set_earlier_run_aside(self, runner: Runner) -> None:
-        folder = Path(runner.work_dir)
-        if not ((folder / LAST).exists() or (folder / BEST).exists()):
-            return
-        earlier = Path(mkdtemp(prefix=f"before_{runner.timestamp}_", dir=folder))
-        earlier.chmod(folder.stat().st_mode)
-        names = [LAST, BEST, METRICS, EPOCHS, *_RESULTS_OF_BEST]
-        if any(isinstance(hook, CheckpointHook) for hook in (self._extra, *runner.hooks)):
-            names += [file.name for kind in _EXTRA_FILES for file in folder.glob(kind)]
-        for name in names:
-            if (folder / name).exists():
-                (folder / name).rename(earlier / name)
-        runner.logger.warning(
-            f"This is a new run; the earlier one's checkpoints are now in {earlier}."
-        )
+            write_metrics(meta["metrics"], folder.path)
 
     @master_only
     def _keep_if_best(self, runner: Runner, metrics: dict[str, Any]) -> None:
         if not metrics:
             return
-        write_metrics(metrics, runner.work_dir)
         key = next(iter(metrics)) if self.save_best == "auto" else self.save_best
         if key not in metrics:
             raise InputError(f"save_best={key!r} is not one of the metrics: {', '.join(metrics)}.")
@@ -219,9 +204,8 @@ class Checkpointer(Hook):
             self.best = Best(runner.iter, metrics, evaluation)
             meta = dict(metrics=metrics, **threshold)
             contents = self._model_contents(runner, runner.epoch, runner.iter, **meta)
+            WorkFolder(Path(runner.work_dir)).set_results_aside(with_test=True)
             self._save(runner, contents, Path(runner.work_dir, BEST))
-            for name in _RESULTS_OF_BEST:  # a run that had ended, and goes on, has the old one's
-                Path(runner.work_dir, name).unlink(missing_ok=True)
         if is_final and threshold:  # `last.pth` was written before its threshold was known
             self._write_last(runner, runner.epoch, runner.iter, **threshold)
 
@@ -234,7 +218,7 @@ class Checkpointer(Hook):
         """Write a copy in the background, unless something may want the file at once."""
         runner.call_hook("before_save_checkpoint", checkpoint=contents)
         later_hooks = dropwhile(lambda hook: hook is not self, runner.hooks)
-        if self._spec is None or any(map(is_users_own, later_hooks)):
+        if self._record is None or any(map(is_users_own, later_hooks)):
             _write(runner, contents, path)
             return
         self._writer.make_room()
@@ -251,15 +235,9 @@ class Checkpointer(Hook):
             cfg=runner.message_hub.get_info("cfg") or runner.cfg.pretty_text,
             cfg_dict=runner.cfg.to_dict(),  # the same as data: reading it runs no code
         )
-        if self._spec is not None:
-            meta[RUN_KEY] = self._spec.to_saved()
+        if self._record is not None:
+            meta[RUN_KEY] = self._record.to_saved()
         return dict(meta=meta, state_dict=unwrapped(runner.model).state_dict())
-
-
-@master_only
-def write_metrics(metrics: Mapping[str, Any], work_dir: str | Path) -> None:
-    with replacing(Path(work_dir, METRICS)) as file:
-        file.write(json.dumps(without_timings(metrics), indent=2).encode() + b"\n")
 
 
 def without_timings(metrics: Mapping[str, Any]) -> dict[str, Any]:
@@ -285,7 +263,7 @@ def _require_sound_weights(runner: Runner, step: int) -> None:
 
 
 def _chosen_threshold(evaluation: Evaluation | None) -> dict[str, float]:
-    mistakes = find_mistakes(evaluation) if evaluation else None
+    mistakes = evaluation.mistakes if evaluation else None
     return {THRESHOLD_KEY: mistakes.threshold} if mistakes and mistakes.confusion.trace() else {}
 
 
@@ -305,8 +283,10 @@ def _training_state(runner: Runner) -> dict[str, Any]:
 def _write(runner: Runner, contents: dict[str, Any], path: Path) -> None:
     write_checkpoint(contents, path)
     if path.name == LAST:  # mmengine's own runner finds the file to resume from through this one
-        with replacing(path.with_name("last_checkpoint")) as file:
+        with replacing(path.with_name(LAST_POINTER)) as file:
             file.write(str(path).encode())
+    elif path.name == BEST:
+        write_metrics(contents["meta"]["metrics"], path.parent)
     runner.logger.info(f"Saved {path}")
 
 

@@ -15,11 +15,12 @@ from swin_det.data.geometry.masks import outline_of
 from swin_det.data.geometry.objects import Annotation
 from swin_det.data.labels.annotations import Annotations, read_annotations
 from swin_det.data.labels.holdout import Part, divide
+from swin_det.data.labels.overlap import unknown_classes
 from swin_det.data.labels.splits import read_joined
 from swin_det.data.media.bit_depth import ValueRange
 from swin_det.data.media.images import ImageRecord, read_image
 from swin_det.data.values import Id
-from swin_det.errors import InputError, printable, some_of
+from swin_det.errors import InputError, printable
 from swin_det.plugin.cropping import as_crops, choose_crop
 from swin_det.plugin.shrinking import has_large_masks, largest_size, shrink
 
@@ -122,20 +123,12 @@ class NamedCocoDataset(CocoDataset):
         self.cat2label = {category: label for label, category in enumerate(self.cat_ids)}
         self.cat_img_map: dict[Id, list[Id]] = {category: [] for category in self.cat_ids}
 
-        unknown = set()
         for instance in annotations.instances:
             if instance.category_id in self.cat2label:
                 self.cat_img_map[instance.category_id].append(instance.image_id)
-            else:
-                unknown.add(annotations.categories[instance.category_id])
-        if unknown:
-            names = some_of(map(repr, sorted(unknown)))
-            if not any(self.cat_img_map.values()):
-                raise InputError(
-                    f"{self.ann_file} labels {names}, but the model's classes are "
-                    f"{some_of(map(repr, classes))}. Use data with the same class names."
-                )
-            self._warn(f"its labels of {names} are left out, as the model has no such class.")
+        if names := unknown_classes(annotations, classes):
+            fate = "count as missed" if self.test_mode else "are left out"
+            self._warn(f"its labels of {names} {fate}, as the model has no such class.")
 
         labels = annotations.by_image()
         return [self._describe(image, labels[image.id]) for image in annotations.images]
@@ -202,7 +195,7 @@ class NamedCocoDataset(CocoDataset):
             shrink(info, self._largest_size)
 
     def _packs_last(self) -> bool:
-        """And no step before it mixes in other images' labels, or looks a class up."""
+        """Return whether the labels reach `PackDetInputs` unmixed, with no class looked up."""
         names = [type(step).__name__ for step in self.pipeline.transforms]
         is_plain = not any(name.startswith(("Cached", "Albu", "InstaBoost")) for name in names)
         return names[-1:] == ["PackDetInputs"] and is_plain

@@ -1,6 +1,5 @@
 """mmdet's COCO metric over our reader and scorer."""
 
-import json
 import logging
 from collections.abc import Mapping, Sequence
 from math import isfinite
@@ -11,13 +10,14 @@ import numpy as np
 from mmengine.evaluator import Evaluator
 from mmengine.logging import print_log
 
-from swin_det.constants import COCO_MAX_DETECTIONS, SCORERS
 from swin_det.data.geometry.objects import Annotation
 from swin_det.data.labels.annotations import Annotations, read_annotations
 from swin_det.data.labels.splits import read_joined
 from swin_det.data.values import Record
 from swin_det.evaluation import coco
 from swin_det.evaluation.coco import BY_CLASS, FIGURES, KINDS, Evaluation, Metrics
+from swin_det.log import Notes
+from swin_det.reporting.detection_files import write_one_kind
 
 from mmdet.datasets.api_wrappers import COCO
 from mmdet.evaluation import CocoMetric
@@ -55,9 +55,9 @@ class NamedCocoMetric(CocoMetric):
         self,
         ann_file: str,
         photos: str | None = None,
-        scorer: str = SCORERS[0],
+        scorer: str | None = None,
         *,
-        max_detections: int = COCO_MAX_DETECTIONS,
+        max_detections: int | None = None,
         annotations: Annotations | None = None,
         shares_loader: bool = False,
         sets: Sequence[Any] | None = None,
@@ -65,12 +65,13 @@ class NamedCocoMetric(CocoMetric):
     ) -> None:
         # "gpu" gathers through the process group; "cpu" needs a folder that all machines share.
         super().__init__(**{"collect_device": "gpu"} | options)
-        coco.load_scorer(scorer)
+        coco.require_scorer(scorer)
         self._scorer, self._limit, self._shares_loader = scorer, max_detections, shares_loader
         image_folder = Path(photos) if photos else None
         if sets and annotations is None:
             annotations = read_joined(sets)
         self._annotations = annotations or read_annotations(Path(ann_file), image_folder)
+        self._told = Notes()
         self._coco_api = COCO()  # or mmdet would look for the truth in each sample
         self.iou_thrs = np.atleast_1d(self.iou_thrs)  # pycocotools fails on a list
         self._is_standard = is_standard_coco(options)
@@ -101,19 +102,22 @@ class NamedCocoMetric(CocoMetric):
             print_log(message, "current", logging.WARNING)
         detections = numbers
         if self.outfile_prefix is not None:
-            self._write(detections, "masks" in results[0][1])
+            for kind in KINDS if "masks" in results[0][1] else ["bbox"]:
+                path = Path(f"{self.outfile_prefix}.{kind}.json")
+                write_one_kind(truth, detections, classes, kind, path)
         if self.format_only:
             return {}
         if not self._is_standard:
             return self._score_as_mmdet(truth, results)
 
         self.evaluation = coco.score_detections(
-            truth, detections, classes, self.metrics, self._scorer, self._limit
+            truth, detections, self.metrics, self._scorer, self._limit, classes
         )
-        if self.evaluation.limit_warning:
-            print_log(self.evaluation.limit_warning, "current", logging.WARNING)
-        scores = coco.rounded(self.evaluation.metrics)
-        by_class = {f"{c}_precision": scores[f"{self.metrics[-1]}_{BY_CLASS}{c}"] for c in classes}
+        for level, text in self.evaluation.notes if self.evaluation.notes != self._told else ():
+            print_log(text, "current", level)
+        scores, self._told = self.evaluation.rounded(), self.evaluation.notes
+        last = f"{self.metrics[-1]}_{BY_CLASS}"
+        by_class = {f"{name}_precision": scores[last + name] for name in truth.classes}
         if self.metric_items:
             keys = [f"{kind}_{item}" for kind in self.metrics for item in self.metric_items]
             scores = {key: scores[key] for key in keys}
@@ -133,29 +137,12 @@ class NamedCocoMetric(CocoMetric):
             for index, label in enumerate(found["labels"])
         ]
 
-    def _write(self, detections: list[Annotation], has_masks: bool) -> None:
-        """Write mmdet's two files. A class that the truth lacks has no id there, so it is named."""
-        name_of = self._annotations.class_of_id(self.dataset_meta["classes"])
-        files: dict[str, list[Record]] = dict(bbox=[], segm=[]) if has_masks else dict(bbox=[])
-        for item in detections:
-            box: Record = dict(image_id=item.image_id, bbox=item.bbox, score=item.score)
-            box["category_id"] = item.category_id
-            if item.category_id not in self._annotations.categories:
-                box["category_name"] = name_of[item.category_id]
-            files["bbox"].append(box)
-            if has_masks:
-                score = item.score if item.mask_score is None else item.mask_score
-                files["segm"].append(box | dict(segmentation=item.segmentation, score=score))
-        Path(f"{self.outfile_prefix}.json").parent.mkdir(parents=True, exist_ok=True)
-        for kind, records in files.items():
-            text = json.dumps(records, default=bytes.decode)
-            Path(f"{self.outfile_prefix}.{kind}.json").write_text(text)
-
     def _score_as_mmdet(self, truth: Annotations, results: list[Any]) -> Metrics:
         """For its options beyond COCO's protocol: proposals, and other thresholds."""
         numbered = coco.Numbered(truth, [], self.dataset_meta["classes"])
         self._coco_api = COCO()
-        self._coco_api.dataset = numbered.labels("segm" if "segm" in self.metrics else "bbox")
+        labels = numbered.labels("segm" if "segm" in self.metrics else "bbox")
+        self._coco_api.dataset = numbered.data_set(labels)
         self._coco_api.createIndex()
         self.cat_ids, self.img_ids = self._coco_api.get_cat_ids(), self._coco_api.get_img_ids()
         results = [(t, f | {"img_id": numbered.image_number[f["img_id"]]}) for t, f in results]

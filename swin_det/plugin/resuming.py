@@ -5,23 +5,23 @@ from typing import Any
 
 from mmengine.runner import Runner
 
+from swin_det.choices import RunRecord
 from swin_det.errors import InputError, some_of
 from swin_det.plugin.detectors import plain_name
-from swin_det.run_spec import RunSpec
 from swin_det.weights.checkpoint import Checkpoint, plain
 
 # These change speed, memory or predictions, but not what is learnt.
 _FREE_TO_CHANGE = {"with_cp", "attention", "init_cfg", "test_cfg", "_scope_", "fused"}
 
 
-def require_same_run(runner: Runner, spec: RunSpec, checkpoint: Checkpoint) -> None:
-    if reason := next(_reasons_to_refuse(runner, spec, checkpoint), None):
+def require_same_run(runner: Runner, record: RunRecord, checkpoint: Checkpoint) -> None:
+    if reason := next(_reasons_to_refuse(runner, record, checkpoint), None):
         raise cannot_resume(checkpoint, reason)
-    if not (checkpoint.spec.trained_on and spec.trained_on):
+    if not (checkpoint.record.trained_on and record.trained_on):
         runner.logger.warning(
             "This checkpoint does not record its images, so they are not checked."
         )
-    elif checkpoint.spec.trained_on != spec.trained_on:
+    elif checkpoint.record.trained_on != record.trained_on:
         runner.logger.warning("Some training labels or images have changed since the run began.")
 
 
@@ -32,9 +32,9 @@ def cannot_resume(checkpoint: Checkpoint, reason: str) -> InputError:
     )
 
 
-def _reasons_to_refuse(runner: Runner, spec: RunSpec, checkpoint: Checkpoint) -> Iterator[str]:
+def _reasons_to_refuse(runner: Runner, record: RunRecord, checkpoint: Checkpoint) -> Iterator[str]:
     assert checkpoint.progress is not None
-    saved, before, now = checkpoint.spec, checkpoint.config, plain(runner.cfg.to_dict())
+    saved, before, now = checkpoint.record, checkpoint.config, plain(runner.cfg.to_dict())
     classes = checkpoint.classes or ()
     if classes != tuple(runner.train_dataloader.dataset.metainfo["classes"]):
         yield f"was trained on other classes ({some_of(map(repr, classes))})"
@@ -45,11 +45,11 @@ def _reasons_to_refuse(runner: Runner, spec: RunSpec, checkpoint: Checkpoint) ->
             f"max_{unit}"
         ):
             yield f"is from a run of {length} {unit}; resume with those"
-    if saved.tile != spec.tile:
+    if saved.tile != record.tile:
         yield (
             f"was trained with --tile {saved.tile}" if saved.tile else "was trained with no --tile"
         )
-    if saved.no_flip != spec.no_flip:
+    if saved.no_flip != record.no_flip:
         yield f"was trained {'with' if saved.no_flip else 'without'} --no-flip"
 
     steps, saved_steps = len(runner.train_dataloader), checkpoint.progress.steps_per_epoch
@@ -60,21 +60,21 @@ def _reasons_to_refuse(runner: Runner, spec: RunSpec, checkpoint: Checkpoint) ->
         )
     # The earliest checkpoints have only the batch size of one process.
     each = (before.get("train_dataloader") or {}).get("batch_size", 1)
-    if (batch := saved.total_batch_size or each * runner.world_size) != spec.total_batch_size:
+    if (batch := saved.total_batch_size or each * runner.world_size) != record.total_batch_size:
         yield (
-            f"has a total batch size of {batch}, and this run {spec.total_batch_size}; resume with "
-            "the same --batch-size and number of processes"
+            f"has a total batch size of {batch}, and this run {record.total_batch_size}; resume "
+            "with the same --batch-size and number of processes"
         )
-    if not _has_same_images(saved, spec):
+    if not _has_same_images(saved, record):
         yield "was trained on other images; resume with the same data"
     if changes := list(_differences(_recipe(before), _recipe(now), "")):
         yield f"has another recipe: {some_of(changes)}"
 
 
-def _has_same_images(saved: RunSpec, spec: RunSpec) -> bool:
-    if saved.trained_on and spec.trained_on:
-        return saved.trained_on.has_same_images(spec.trained_on)
-    return saved.hold_out is None or saved.hold_out == spec.hold_out
+def _has_same_images(saved: RunRecord, record: RunRecord) -> bool:
+    if saved.trained_on and record.trained_on:
+        return saved.trained_on.has_same_images(record.trained_on)
+    return saved.hold_out is None or saved.hold_out == record.hold_out
 
 
 def _recipe(config: dict[str, Any]) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""Overlays, charts and the HTML report. No torch."""
+"""Every writer of results, tables, pictures and the report. No torch."""

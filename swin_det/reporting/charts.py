@@ -10,7 +10,8 @@ from matplotlib.font_manager import FontProperties
 from matplotlib.ticker import MaxNLocator
 
 from swin_det.evaluation.coco import KINDS, Evaluation
-from swin_det.evaluation.matches import Mistakes
+from swin_det.evaluation.mistakes import Mistakes
+from swin_det.evaluation.ranking import RECALLS
 from swin_det.reporting.overlay import drawable
 
 Curves = Mapping[str, Sequence[Sequence[float]]]  # a name to its (step, value) points
@@ -73,10 +74,11 @@ def precision_recall_chart(evaluation: Evaluation, labels: Sequence[int]) -> Fig
     figure = Figure((max(2.4 * columns, 4), 2.3 * rows + 0.7), layout="constrained")
     for index, label in enumerate(labels):
         axes = figure.add_subplot(rows, columns, index + 1, xlim=(0, 1), ylim=(0, 1.03))
-        for kind, precision in evaluation.precision.items():
-            curve = np.where(precision[:, label] < 0, np.nan, precision[:, label])
+        for kind, rankings in evaluation.rankings.items():
+            has_labels = label in rankings and rankings[label].labels.size
+            curve = rankings[label].precision() if has_labels else np.full(len(RECALLS), np.nan)
             style = "-" if kind == "bbox" else "--"
-            axes.plot(np.linspace(0, 1, len(curve)), curve, style, label=KINDS[kind])
+            axes.plot(RECALLS, curve, style, label=KINDS[kind])
         text, look = _name(evaluation.classes, label)
         axes.set_title(text, **look)
         axes.grid(alpha=0.3)

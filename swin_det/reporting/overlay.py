@@ -147,8 +147,7 @@ def draw_records(
         mistake = (verdicts or {}).get(id(item), "")
         return Shape((x, y, x + width, y + height), label, classes[label], note, mask, mistake)
 
-    known = (item for item in labelled if item.category_id in label_of)
-    panels = [(shape(item, "crowd" if item.iscrowd else "") for item in known)]
+    panels = [(shape(item, "crowd" if item.iscrowd else "") for item in labelled)]
     if detected is not None:
         panels.append(shape(item, f"{item.score:.2f}") for item in detected)
     reserves_red = verdicts is not None

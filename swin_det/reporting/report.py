@@ -1,7 +1,7 @@
 """Write a run's `report.html`, which embeds its pictures, and the same pictures as PNG files."""
 
 from base64 import b64encode
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,45 +13,33 @@ from PIL import Image
 from swin_det.data.media.bit_depth import ValueRange
 from swin_det.errors import printable
 from swin_det.evaluation.coco import Evaluation
-from swin_det.evaluation.error_types import Breakdown
-from swin_det.evaluation.matches import MATCH_IOU, Mistakes, find_mistakes
-from swin_det.evaluation.tables import class_table, error_table, score_tables
-from swin_det.files import replacing
+from swin_det.evaluation.mistakes import MATCH_IOU, Mistakes
+from swin_det.evaluation.tables import class_table
 from swin_det.reporting import charts
 from swin_det.reporting.overlay import draw_records, drawable
+from swin_det.work_folder import PICTURES, REPORT
 
-REPORT, PICTURE_FOLDER = "report.html", "report"
-BATCHES = f"{PICTURE_FOLDER}/batches.png"
 _WORST, _TYPICAL, _IMAGE_SIDE = 4, 4, 520
 
 
 def write_report(
-    work_dir: Path,
-    title: str,
-    notes: Sequence[str],
-    metrics: Mapping[str, float | None],
-    curves: Mapping[str, charts.Curves],
+    folder: Path,
+    page: Mapping[str, Any],
     evaluation: Evaluation | None,
-    summary: Sequence[str],
-    value_range: ValueRange | None = None,
-    breakdown: Breakdown | None = None,
+    value_range: ValueRange | None,
 ) -> None:
-    """`curves` has the run's "losses" and "scores", either of which may be empty. `summary` leads
-    the page, and `notes` follow it. With `value_range`, pictures show what the model saw."""
-    (work_dir / PICTURE_FOLDER).mkdir(exist_ok=True)
+    """Write the report. `page` has what the template shows apart from the evaluation's details.
+    With `value_range`, pictures show what the model saw."""
+    (folder / PICTURES).mkdir(exist_ok=True)
     templates = Environment(loader=PackageLoader("swin_det.reporting", ""), autoescape=True)
-    templates.filters.update(printable=printable, png=partial(_png, work_dir / PICTURE_FOLDER))
-    page = dict(title=title, notes=notes, tables=score_tables(metrics), charts=charts, **curves)
-    page |= dict(summary=summary, errors=breakdown and error_table(breakdown))
-    if curves["losses"] and (work_dir / BATCHES).exists():
-        page["batches"] = b64encode((work_dir / BATCHES).read_bytes()).decode()
+    templates.filters.update(printable=printable, png=partial(_png, folder / PICTURES))
     details = {} if evaluation is None else _details(evaluation, value_range)
-    with replacing(work_dir / REPORT) as file:
-        file.write(templates.get_template("report.html.jinja").render(page | details).encode())
+    text = templates.get_template("report.html.jinja").render(page, charts=charts, **details)
+    (folder / REPORT).write_bytes(text.encode())
 
 
 def _details(evaluation: Evaluation, value_range: ValueRange | None) -> dict[str, Any]:
-    mistakes = find_mistakes(evaluation)
+    mistakes = evaluation.mistakes
     shown_as = {drawable(name, label)[0]: name for label, name in enumerate(evaluation.classes)}
     return dict(
         evaluation=evaluation,

@@ -8,8 +8,8 @@ from swin_det.data.labels.problems import Problem, Problems
 from swin_det.data.media.bit_depth import ValueRange
 from swin_det.data.media.drawn import DrawnFiles, save_drawn
 from swin_det.data.media.images import ImageError
-from swin_det.errors import tell
 from swin_det.evaluation.coco import Evaluation
+from swin_det.log import logger
 from swin_det.reporting.overlay import draw_records
 
 _SAMPLES, _SAMPLE_SIDE = 12, 1024
@@ -33,7 +33,7 @@ def draw_samples(labels: Annotations, folder: Path, prefix: str) -> list[Problem
         name = f"{prefix}_{number:02}_{Path(image.path).stem[:50]}.jpg"
         save_drawn(picture, files.place_for(folder / name))
     if files.spared:
-        tell(files.describe_spared())
+        logger.info(files.describe_spared())
     return corrupt.found()
 
 
@@ -54,4 +54,4 @@ def draw_every_image(
         )
         save_drawn(picture, files.place_for(folder / name))
     if files.spared:
-        tell(files.describe_spared())
+        logger.info(files.describe_spared())

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from swin_det.choices import RunRecord
 from swin_det.config_dicts import nested_dicts
 from swin_det.errors import InputError
 from swin_det.files import replacing
-from swin_det.run_spec import RunSpec
 from swin_det.weights.downloads import published_file
-from swin_det.weights.format_1 import run_spec_in
+from swin_det.weights.format_1 import record_in
 from swin_det.weights.layouts import PUBLISHED_STAGES, Weights, stage_count, under_prefix
 from swin_det.weights.safe_loading import Unread, load_safely
 from swin_det.weights.sources import local_file
@@ -58,12 +58,12 @@ class Checkpoint:
         return config if isinstance(config, dict) else _config_in_text(self.meta.get("cfg"))
 
     @cached_property
-    def spec(self) -> RunSpec:
+    def record(self) -> RunRecord:
         """The choices of the run that wrote it. Other people's checkpoints have none."""
         try:
             if RUN_KEY in self.meta and "cfg_dict" in self.meta:
-                return RunSpec.from_saved(self.meta[RUN_KEY])
-            return run_spec_in(self.config) if "cfg_dict" in self.meta else RunSpec()
+                return RunRecord.from_saved(self.meta[RUN_KEY])
+            return record_in(self.config) if "cfg_dict" in self.meta else RunRecord()
         except (AttributeError, KeyError, TypeError) as error:
             raise InputError(
                 f"{self.source} has a damaged record of its run: {error!r}."

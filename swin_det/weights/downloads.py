@@ -15,8 +15,9 @@ import torch.hub
 from filelock import FileLock
 from requests import RequestException, Response
 
-from swin_det.errors import InputError, tell
+from swin_det.errors import InputError
 from swin_det.files import writing_to
+from swin_det.log import logger
 from swin_det.weights.zoo import Published
 
 MIRROR = "SWIN_DET_MIRROR"
@@ -58,7 +59,7 @@ def published_file(detector: Published) -> Path:
         mismatch = f"{path} has the SHA-256 hash {actual}, not the published file's {expected}"
         if detector.sha256:
             raise InputError(f"{mismatch}. Delete it. {remedy}")
-        tell(f"warning: {mismatch}...")
+        logger.warning(f"{mismatch}...")
     return path
 
 
@@ -82,7 +83,7 @@ def _download(url: str, path: Path, sha256: str | None, remedy: str) -> None:
     with writing_to(path), FileLock(f"{path}.lock"):  # every process of a job asks at once
         if _is_usable(path):
             return
-        tell(f"Downloading {url} to {path}")
+        logger.info(f"Downloading {url} to {path}")
         try:
             with TemporaryDirectory(dir=path.parent) as folder:
                 fetched = Path(

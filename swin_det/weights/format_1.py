@@ -7,12 +7,12 @@ as a choice only where the rest of the config shows that it took effect.
 from contextlib import suppress
 from typing import Any
 
+from swin_det.choices import HoldOut, RunRecord
 from swin_det.config_dicts import datasets_of, nested_dicts, warm_ups_of
 from swin_det.data.labels.identity import Identity
-from swin_det.run_spec import HoldOut, RunSpec
 
 
-def run_spec_in(config: dict[str, Any]) -> RunSpec:
+def record_in(config: dict[str, Any]) -> RunRecord:
     """Return the choices in `meta["cfg_dict"]`. Which of them the user set was not recorded."""
     dataset = next(iter(datasets_of(config, "train")), {})
     model = config.get("model") or {}
@@ -24,7 +24,7 @@ def run_spec_in(config: dict[str, Any]) -> RunSpec:
     if fingerprint := config.get("held_out_of"):
         hold_out = HoldOut(fingerprint, bool(config.get("covers_classes")))
     has_masks = any(node.get("mask_head") for node in nested_dicts(model))
-    return RunSpec(
+    return RunRecord(
         category_ids=_category_ids(config),
         hold_out=hold_out,
         trained_on=Identity(*config["trained_on"]) if config.get("trained_on") else None,
@@ -33,7 +33,6 @@ def run_spec_in(config: dict[str, Any]) -> RunSpec:
         value_range=config.get("value_range") or dataset.get("value_range"),
         boxes_only=bool(config.get("boxes_only")) and not has_masks,
         max_detections=_max_detections(config, test_cfg, scored),
-        scored_detections=scored,
         proposals=proposals if config.get("proposals") == proposals else None,
         started_from=config.get("started_from"),
         epochs=(config.get("train_cfg") or {}).get("max_epochs"),

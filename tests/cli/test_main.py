@@ -108,7 +108,9 @@ def test_a_mistake_in_a_config_is_the_users(option, tiny, shapes):
     assert main(["train", str(tiny), "--data", str(shapes), "--cfg-options", option]) == 2
 
 
-@pytest.mark.parametrize("target", ["models.trunk.PatchEmbedding", "plugin.dataset.some_of"])
+@pytest.mark.parametrize(
+    "target", ["models.trunk.PatchEmbedding", "plugin.dataset.unknown_classes"]
+)
 def test_a_bug_of_ours_is_not_blamed_on_the_config(target, tiny, shapes, tmp_path, monkeypatch):
     monkeypatch.setattr(f"swin_det.{target}", None)
     fewer_classes = "val_dataloader.dataset.metainfo.classes=[disc]"

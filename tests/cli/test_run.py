@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from swin_det import InputError
-from swin_det.engine.scripts import find_script
-from tests.runs import Plan
+from swin_det.commands.scripts import find_script
+from tests.runs import Planned
 
 
 def run(*arguments, status=0):
@@ -47,7 +47,7 @@ if __name__ == "__main__":
 @pytest.mark.slow
 def test_mmdets_train_test_and_analysis_tools(tiny, shapes, tmp_path):
     """With mmengine's own checkpoints, which current torch would refuse."""
-    cfg = Plan(tiny, shapes).cfg
+    cfg = Planned(tiny, shapes).cfg
     cfg.default_hooks.checkpoint = dict(type="CheckpointHook")
     cfg.default_hooks.logger.interval, cfg.train_cfg.max_epochs = 1, 1
     cfg.work_dir = str(tmp_path)

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 import tifffile
 
+from swin_det.choices import Plan, Request
 from swin_det.config.apply import apply
 from swin_det.config.flips import handed_classes, has_flips
 from swin_det.config.loading import load_config
 from swin_det.constants import CONFIGS
-from swin_det.run_spec import RunSpec
 from tests.datasets import folder_of
 from tests.label_files import BOX
-from tests.runs import Plan
+from tests.runs import Planned
 
 from mmdet.registry import DATASETS
 
@@ -26,9 +26,9 @@ def arrows(folder, names="left_arrow\nright_arrow"):
 
 @pytest.mark.parametrize("no_flip", [False, True])
 def test_no_flip_never_mirrors_and_is_advised(no_flip, tmp_path):
-    plan = Plan("demo", arrows(tmp_path), no_flip=no_flip)
+    plan = Planned("demo", arrows(tmp_path), no_flip=no_flip)
     assert ("'left_arrow', 'right_arrow' seem to tell left from right" in plan.notes) != no_flip
-    assert plan.checkpoint().spec.no_flip == no_flip
+    assert plan.checkpoint().record.no_flip == no_flip
     np.random.seed(0)
     dataset = DATASETS.build(plan.cfg.train_dataloader.dataset | dict(_scope_="mmdet"))
     left_edges = {bool(dataset[0]["inputs"][0, 0, 0]) for _ in range(20)}
@@ -43,7 +43,7 @@ def test_no_flip_never_mirrors_and_is_advised(no_flip, tmp_path):
 def test_no_flip_reaches_every_step(config, tmp_path):
     (file := tmp_path / "config.py").write_text(f"_base_ = {str(config)!r}")
     cfg = load_config(file)
-    assert has_flips(cfg) and not has_flips(without := apply(cfg, RunSpec(no_flip=True)))
+    assert has_flips(cfg) and not has_flips(without := apply(cfg, Plan.of(Request(no_flip=True))))
     assert ("'flip_ratio': 1.0" in str(without.train_dataloader)) == ("yolox" in str(config))
 
 
@@ -65,11 +65,11 @@ def measured(folder, highest):
     ("highest", "is_kept"), [(4400, True), (1500, True), (200, False), (60000, False)]
 )
 def test_a_start_keeps_its_range_unless_the_data_contradicts_it(highest, is_kept, tmp_path):
-    first = Plan("demo", measured(tmp_path / "first", 4000))
-    assert first.spec.value_range == (0, 4000)
+    first = Planned("demo", measured(tmp_path / "first", 4000))
+    assert first.record.value_range == (0, 4000)
     data = measured(tmp_path / "second", highest)
-    second = Plan("demo", data, first.checkpoint())
-    assert second.spec.value_range == (0, 4000 if is_kept else highest)
+    second = Planned("demo", data, first.checkpoint())
+    assert second.record.value_range == (0, 4000 if is_kept else highest)
     assert ("so the range changes" in second.notes) != is_kept
-    stated = Plan("demo", data, first.checkpoint(), cfg_options=dict(value_range=(1, 9)))
-    assert stated.spec.value_range == (1, 9)
+    stated = Planned("demo", data, first.checkpoint(), cfg_options=dict(value_range=(1, 9)))
+    assert stated.record.value_range == (1, 9)

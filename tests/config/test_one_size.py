@@ -1,25 +1,23 @@
 """Validation, `test` in both forms, `predict` and the export resize alike. Nothing is trained."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
 from mmengine.dataset import Compose
 from mmengine.registry import DefaultScope
 
+from swin_det.choices import Request
 from swin_det.config.apply import apply
 from swin_det.config.pixels import resizing_steps
-from swin_det.config.reading import read_test_data
-from swin_det.config.trained import read_detector, resolve_testing, trained_config
 from swin_det.constants import CONFIGS
 from swin_det.data.labels.source import DataSource
 from swin_det.export.exportable import plain_resize
 from swin_det.export.resizing import Fit
-from swin_det.predictor.saved_model import load_model
-from swin_det.run_spec import RunSpec
+from swin_det.inference.torch_predictor.saved_model import load_model
+from swin_det.planning.reading import read_test_data
+from swin_det.planning.trained import plan_testing, read_detector, trained_config
 from swin_det.weights.checkpoint import write_checkpoint
-from tests.runs import Plan
+from tests.runs import Planned
 
 NAMES = sorted(path.stem for path in CONFIGS.glob("*.py"))
 QUICK = ("demo", "mask2former_swin_t", "mask_rcnn_swin_t_lite")
@@ -28,7 +26,7 @@ IMAGES = [np.zeros((height, width, 3), np.uint8) for height, width in [(30, 90),
 
 @pytest.fixture(autouse=True)
 def without_a_model(monkeypatch):
-    module = "swin_det.predictor.saved_model"
+    module = "swin_det.inference.torch_predictor.saved_model"
     monkeypatch.setattr(f"{module}.build_for_inference", lambda *_: torch.nn.Conv2d(3, 1, 1))
     monkeypatch.setattr(f"{module}.load_every_weight", lambda *_: None)
 
@@ -39,11 +37,11 @@ def sizes_from(steps):
 
 
 def sizes_in_test(file, config, data):
-    checkpoint, flags = read_detector(file), RunSpec(work_dir=Path("test"))
+    checkpoint, flags = read_detector(file), Request()
     cfg = trained_config(checkpoint, config)
-    run_data = read_test_data(cfg, flags, DataSource(data), checkpoint.spec)
-    spec, _ = resolve_testing(cfg, flags, run_data, checkpoint)
-    return sizes_from(resizing_steps(apply(cfg, spec).test_dataloader.dataset))
+    run_data = read_test_data(cfg, flags, DataSource(data), checkpoint, cfg)
+    plan, _ = plan_testing(cfg, flags, run_data, checkpoint)
+    return sizes_from(resizing_steps(apply(cfg, plan).test_dataloader.dataset))
 
 
 @pytest.mark.parametrize("image_size", [None, (448, 320)], ids=["as shipped", "448x320"])
@@ -51,7 +49,7 @@ def sizes_in_test(file, config, data):
     "name", [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in NAMES]
 )
 def test_every_road_resizes_alike(name, image_size, shapes, tmp_path):
-    plan = Plan(name, shapes, image_size=image_size)
+    plan = Planned(name, shapes, image_size=image_size)
     write_checkpoint(plan.contents(), file := tmp_path / "last.pth")
     validated = sizes_from(resizing_steps(plan.cfg.val_dataloader.dataset))
     long_side, short_side = image_size or ((128, 128) if name == "demo" else (1333, 800))

@@ -14,7 +14,7 @@ from swin_det.data.labels.splits import read_splits, warnings_of
 from tests.datasets import folder_of
 from tests.label_files import BOX, CAT, voc
 from tests.predictions import run
-from tests.runs import Plan
+from tests.runs import Planned
 
 
 def picture(number):
@@ -71,11 +71,11 @@ def test_a_corrected_image_keeps_its_split_and_takes_the_later_labels(tmp_path):
 
 def test_each_set_is_accounted_for(tmp_path):
     sets = [yolo_set(tmp_path / "a", range(5)), yolo_set(tmp_path / "b", range(5, 9))]
-    notes = Plan("demo", [*sets, sets[0]]).notes
+    notes = Planned("demo", [*sets, sets[0]]).notes
     assert notes.count("Files in") == 2 and "Training: 7 images" in notes
     (sets[1] / "labels/0.txt").rename(sets[1] / "0.txt")
     with pytest.raises(InputError, match=r"0\.txt"):
-        Plan("demo", sets)
+        Planned("demo", sets)
     with pytest.raises(InputError, match="With several --data"):
         source_of(sets, DataSource(val_file="val.json"))
 

@@ -42,7 +42,7 @@ def test_the_training_images_are_not_scored_in_silence(tiny, shapes, tmp_path, c
     assert "Test data: 2 images" in capsys.readouterr().out
     train(tiny, data=shapes, epochs=1, work_dir=tmp_path / "whole")
     evaluate(tmp_path / "whole/last.pth", val_file=file, work_dir=tmp_path)
-    assert "was trained on the images of" in capsys.readouterr().out
+    assert "was trained on the images of" in capsys.readouterr().err
 
 
 def test_a_shared_image_and_an_absent_class_are_named(tiny, shapes, tmp_path, capsys):

@@ -12,16 +12,16 @@ from mmengine.registry import init_default_scope
 from PIL import Image
 
 from swin_det import Detector, evaluate, train
+from swin_det.choices import Plan, Request
 from swin_det.cli.main import main
 from swin_det.config.apply import apply
 from swin_det.config.image_size import set_image_size
 from swin_det.config.limits import describe_limit, max_detections_of
 from swin_det.config.loading import load_config
+from swin_det.inference.torch_predictor.predictor import TorchPredictor
+from swin_det.inference.torch_predictor.saved_model import SavedModel
 from swin_det.plugin.dataset import NamedCocoDataset
 from swin_det.plugin.shrinking import largest_size
-from swin_det.predictor.saved_model import SavedModel
-from swin_det.predictor.torch_predictor import TorchPredictor
-from swin_det.run_spec import RunSpec
 from tests.datasets import annotation_file, squares
 from tests.detectors import labelled_batch
 from tests.manual import ROOT
@@ -29,25 +29,26 @@ from tests.manual import ROOT
 pytestmark = pytest.mark.usefixtures("without_report")
 
 
-@pytest.mark.parametrize("scorer", ["pycocotools", "hotcoco"])
-def test_the_truth_scores_1_once_the_limit_is_lifted(scorer, tmp_path, capsys):
+@pytest.mark.parametrize("scorer", [[], ["--scorer=pycocotools"], ["--scorer=hotcoco"]])
+def test_the_limit_follows_the_labels_unless_it_is_given(scorer, tmp_path, capsys):
     file = str(annotation_file(squares(tmp_path, (200, 200), 150, 8), "val"))
-    command = ["eval", file, file, "--json", "--scorer", scorer]
-    assert main(command) == 0
-    scores, warning = capsys.readouterr()
+    command = ["eval", file, file, "--json", *scorer]
+    assert main([*command, "--max-detections", "100"]) == 0
+    scores, told = capsys.readouterr()
     assert json.loads(scores)["coco/bbox_AR@100"] == pytest.approx(100 / 150)
-    assert "--max-detections 150" in warning
-    assert main([*command, "--max-detections", "150"]) == 0
-    scores, warning = capsys.readouterr()
+    assert "warning" in told and "--max-detections 150" in told
+    assert main(command) == 0
+    scores, told = capsys.readouterr()
     keys = ("coco/bbox_mAP", "coco/segm_mAP", "coco/bbox_AR@100")
-    assert [json.loads(scores)[key] for key in keys] == pytest.approx([1] * 3) and not warning
+    assert [json.loads(scores)[key] for key in keys] == pytest.approx([1] * 3)
+    assert "at most 300 detections" in told and "warning" not in told
 
 
 def test_training_fits_the_limits_and_later_commands_keep_them(tiny, tmp_path, capsys):
     data, run = squares(tmp_path / "data", (200, 200), 150, 8), tmp_path / "run"
     train(tiny, data=data, epochs=1, image_size=(200, 200), work_dir=run)
     log = capsys.readouterr().out
-    assert "150 objects, so --max-detections is set to 300" in log and "at most" not in log
+    assert "150 objects, so --max-detections is set to 300" in log and "finds at most" not in log
     for config in (None, tiny):
         with pytest.warns(UserWarning, match="reached 300 detections"):
             found = Detector.load(run / "last.pth", config=config).predict(
@@ -55,7 +56,7 @@ def test_training_fits_the_limits_and_later_commands_keep_them(tiny, tmp_path, c
             )
         assert len(found) == 300
     evaluate(run / "last.pth", max_detections=40, work_dir=tmp_path / "test")
-    assert "finds at most 40. Raise it with --max-detections 150" in capsys.readouterr().out
+    assert "finds at most 40. Raise it with --max-detections 150" in capsys.readouterr().err
 
 
 def test_predict_names_the_limit_and_the_flag_lifts_it(trained, shapes, tmp_path, capsys):
@@ -73,7 +74,7 @@ def test_predict_names_the_limit_and_the_flag_lifts_it(trained, shapes, tmp_path
     [("retinanet_swin_t", 2000), ("dino_swin_t", 900), ("mask2former_swin_t", 100)],
 )
 def test_a_model_of_queries_says_that_they_are_its_limit(name, limit):
-    cfg = apply(load_config(name), RunSpec(max_detections=2000))
+    cfg = apply(load_config(name), Plan.of(Request(max_detections=2000)))
     assert max_detections_of(cfg.model) == limit
     assert ("queries" in (describe_limit(cfg.model, 1500) or "")) == (limit < 2000)
 
@@ -82,7 +83,7 @@ def test_masks_pasted_within_their_boxes_are_mmdets(trained, shapes, tmp_path, m
     checkpoint, results = trained[0] / "last.pth", []
     image = np.asarray(Image.open(shapes / "val/0001.png").resize((400, 300)))
     for by_mmdet in (False, True):
-        for module in ("predictor.model_view", "plugin.fast_heads") * by_mmdet:
+        for module in ("inference.torch_predictor.model_view", "plugin.fast_heads") * by_mmdet:
             monkeypatch.setattr(f"swin_det.{module}.pasted_masks", lambda *_: None)
         scores = evaluate(checkpoint, data=shapes, work_dir=tmp_path, out=tmp_path / "a.pkl")
         dumped = pickle.loads((tmp_path / "a.pkl").read_bytes())[0]["pred_instances"]["masks"]

@@ -4,14 +4,14 @@ import pytest
 
 from swin_det import evaluate, train
 from swin_det.config.loading import load_config
-from swin_det.config.model import weights_outline
-from swin_det.config.saved import saved_config
-from swin_det.config.trained import read_detector, trained_config
 from swin_det.errors import Stopped
+from swin_det.planning.building import weights_outline
+from swin_det.planning.saved import saved_config
+from swin_det.planning.trained import read_detector, trained_config
 from swin_det.weights.checkpoint import Checkpoint
 from swin_det.weights.layouts import stage_count, under_prefix
 from tests.detectors import build_detector, tiny_config, with_channels
-from tests.runs import ON_CPU, RELEASED, Plan, assert_same_run, load, signal_at
+from tests.runs import ON_CPU, RELEASED, Planned, assert_same_run, load, signal_at
 
 pytestmark = pytest.mark.usefixtures("without_report")
 LITE = "mask_rcnn_swin_t_lite"
@@ -88,18 +88,18 @@ def parts_of(cfg):
     ids=["resume", "from", "load_from"],
 )
 def test_an_earlier_checkpoint_keeps_its_heads(flags, optimizer, earlier, shapes):
-    plan = Plan(RELEASED / "c379106/lite.py", shapes, earlier, **flags)
+    plan = Planned(RELEASED / "c379106/lite.py", shapes, earlier, **flags)
     assert parts_of(plan.cfg) == ("CascadeRoIHead", "ConvFCBBoxHead", optimizer)
     assert "has mmdet's box heads" in plan.notes
 
 
 def test_a_backbone_or_a_new_checkpoint_changes_no_part(lite, shapes):
-    fresh = Plan(lite, shapes)
+    fresh = Planned(lite, shapes)
     weights = build_detector(fresh.cfg.model).state_dict()
     backbone = {name: weight for name, weight in weights.items() if name.startswith("backbone.")}
     for plan in (
-        Plan(lite, shapes, fresh.checkpoint(weights), resume=True),
-        Plan(lite, shapes, Checkpoint("backbone.pth", backbone, {}, {})),
+        Planned(lite, shapes, fresh.checkpoint(weights), resume=True),
+        Planned(lite, shapes, Checkpoint("backbone.pth", backbone, {}, {})),
     ):
         assert parts_of(plan.cfg) == ("ContextRoIHead", "EdgeBBoxHead", "MuonAdamW")
 

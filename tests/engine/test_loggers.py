@@ -37,7 +37,7 @@ def test_mlflow_and_wandb_get_every_score(tiny, shapes, tmp_path, without_report
     data, run = edited_copy(shapes, tmp_path / "data", renamed), tmp_path / "my run"
     (tmp_path / "private.py").write_text("")
     command = ["train", tiny, "--data", data, "--epochs=1", "--work-dir", run]
-    assert main([*map(str, command), "--log", "mlflow", "wandb", "--tensorboard"]) == 0
+    assert main([*map(str, command), "--log", "mlflow", "wandb", "tensorboard"]) == 0
     said = capsys.readouterr().out
     assert "failed" not in said and (run / "best.pth").exists() and not mlflow.active_run()
 

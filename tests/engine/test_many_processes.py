@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from swin_det.engine.evaluate import evaluate
+from swin_det.commands.evaluate import evaluate
 from tests.engine.two_processes import VARIANTS
 from tests.helpers import assert_all_close
 from tests.manual import ROOT

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from swin_det import Detector
+from swin_det.commands.evaluate import evaluate
 from swin_det.config.loading import load_config
 from swin_det.config_dicts import nested_dicts
-from swin_det.engine.evaluate import evaluate
 from swin_det.engine.train import train
 from swin_det.plugin.checkpointer import Checkpointer
 from tests.detectors import narrow_heads

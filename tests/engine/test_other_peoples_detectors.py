@@ -5,7 +5,7 @@ import torch
 from mmengine import Config
 from mmengine.runner import Runner
 
-from swin_det.engine.evaluate import evaluate
+from swin_det.commands.evaluate import evaluate
 from swin_det.engine.train import train
 from swin_det.errors import InputError
 from swin_det.weights.convert import convert

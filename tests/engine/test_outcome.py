@@ -1,6 +1,7 @@
 """What a run leaves and says: its threshold, its table of epochs, its report and its output."""
 
 import csv
+import json
 import re
 import shlex
 import subprocess
@@ -13,16 +14,16 @@ from hypothesis import strategies as st
 
 from swin_det import Detector, InputError, train
 from swin_det.cli.main import main
-from swin_det.evaluation import matches
+from swin_det.evaluation import mistakes
 from swin_det.reporting.charts import confusion_chart
 from tests.runs import RELEASED
 
 
 @given(st.lists(st.tuples(st.floats(2**-10, 1, width=32), st.booleans()), min_size=1))
 def test_the_threshold_keeps_what_gave_the_best_f1(found):
-    rates = matches._rates(np.array([(score, not is_right, 0) for score, is_right in found]), 1)
+    rates = mistakes._rates(np.array([(score, not is_right, 0) for score, is_right in found]), 1)
     if rates.f1.any():
-        typed = np.float32(str(matches._best_threshold(rates)))
+        typed = np.float32(str(mistakes._best_threshold(rates)))
         assert (rates.scores >= typed).sum() == rates.f1.argmax() + 1
 
 
@@ -63,12 +64,13 @@ def test_the_report_is_of_the_best_epoch(trained, shapes, tmp_path):
     options = {"param_scheduler": ruin, "optim_wrapper.optimizer.lr": 1e-6}
     options |= {"train_cfg.val_interval": 1}
     start = dict(start_from=trained[0] / "best.pth", cfg_options=options, seed=0)
-    last = train("demo", data=shapes, epochs=2, work_dir=tmp_path, **start)
+    scores = train("demo", data=shapes, epochs=2, work_dir=tmp_path, **start)
     with (tmp_path / "results.csv").open() as file:
         rows = list(csv.DictReader(file))
     best, final = (float(row["coco/bbox_mAP"]) for row in rows)
     assert [row["epoch"] for row in rows] == ["1", "2"] and float(rows[0]["loss"]) > 0
-    assert best > final == last["coco/bbox_mAP"]
+    assert final < best == scores["coco/bbox_mAP"]
+    assert json.loads((tmp_path / "metrics.json").read_text()) == scores
     page = (tmp_path / "report.html").read_text()
     assert f"best.pth is from step {rows[0]['step']} of" in page
     assert re.search(r"<td>AP</td><td>([\d.]+)", page)[1] == f"{best:.3f}"

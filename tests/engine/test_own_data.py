@@ -11,7 +11,7 @@ import pytest
 
 from swin_det import Detector
 from swin_det.cli.main import main
-from swin_det.engine.evaluate import evaluate
+from swin_det.commands.evaluate import evaluate
 from swin_det.engine.train import train
 from swin_det.errors import InputError
 from tests.datasets import annotation_file, edited_copy, first, for_each, renumbered
@@ -54,7 +54,7 @@ def export(shapes, tmp_path):
 def test_one_file_to_a_report(export, tmp_path, capsys):
     before = sorted(export.rglob("*"))
     run = tmp_path / "run"
-    scores = train("demo", data=export, epochs=2, seed=0, work_dir=run, tensorboard=True)
+    scores = train("demo", data=export, epochs=2, seed=0, work_dir=run, log="tensorboard")
     log = capsys.readouterr().out
     assert "Validation: 2 images" in log and "held out" in log
     assert log.index("annotation 'id-1'") < log.index("Epoch(train)")
@@ -85,7 +85,9 @@ def test_each_run_of_a_process_logs_to_its_own_folder(
 ):
     monkeypatch.setattr("time.localtime", lambda *_: time.gmtime(0))  # in one second
     for name, tensorboard in (("first", False), ("second", True)):
-        train(tiny, data=shapes, epochs=1, work_dir=tmp_path / name, tensorboard=tensorboard)
+        train(
+            tiny, data=shapes, epochs=1, work_dir=tmp_path / name, log=["tensorboard"] * tensorboard
+        )
         assert list((tmp_path / name).glob("*/vis_data/scalars.json"))
         assert list((tmp_path / name).glob("*/*.log"))
         assert any((tmp_path / name).glob("*/vis_data/events.out.tfevents*")) == tensorboard

@@ -17,6 +17,7 @@ from mmengine.device import get_device
 from swin_det import InputError, evaluate, train
 from swin_det.engine.console import ProgressHook
 from swin_det.engine.process import running_on
+from swin_det.inference.predict import predict
 from tests.datasets import edited_copy, first
 
 pytestmark = [pytest.mark.usefixtures("without_report"), pytest.mark.slow]
@@ -28,7 +29,7 @@ def test_a_second_run_in_one_folder_is_refused(tiny, shapes, tmp_path, monkeypat
     def intrude(hook, runner):
         for job in (
             lambda: train(tiny, **options),
-            lambda: evaluate(tmp_path / "run/last.pth", **options),
+            lambda: predict(tmp_path / "run/last.pth", [shapes / "val"], tmp_path / "run"),
         ):
             with pytest.raises(InputError, match="Another run is using"):
                 job()
@@ -42,8 +43,8 @@ def test_a_second_run_in_one_folder_is_refused(tiny, shapes, tmp_path, monkeypat
 def test_a_killed_runs_lock_is_free_though_its_worker_lives_on(tiny, shapes, tmp_path):
     program = """
 import os, sys, time, pathlib
-from swin_det.files import exclusive_use
-with exclusive_use(pathlib.Path(sys.argv[1])):
+from swin_det.work_folder import WorkFolder
+with WorkFolder(pathlib.Path(sys.argv[1])).locked():
     print("held" if os.fork() else "worker", flush=True)
     time.sleep(60)
 """

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from swin_det.commands.evaluate import evaluate
 from swin_det.config.loading import load_config
-from swin_det.engine.evaluate import evaluate
 from swin_det.engine.train import train
 from tests.detectors import narrow_heads
 from tests.helpers import NARROW, one_and_sweep

@@ -16,8 +16,8 @@ import torch
 from mmengine import Config
 
 from swin_det.cli.main import main
+from swin_det.commands.evaluate import evaluate
 from swin_det.data.shapes import write_shapes
-from swin_det.engine.evaluate import evaluate
 from swin_det.engine.train import train
 from swin_det.errors import InputError, Stopped
 from swin_det.plugin import dataset
@@ -37,7 +37,7 @@ BY_STEPS = {
 @pytest.fixture(scope="module")
 def unbroken(tiny, shapes, tmp_path_factory):
     """The folder of a run of three epochs with the seed 7."""
-    with mock.patch("swin_det.engine.runner.write_report"):
+    with mock.patch("swin_det.reporting.results.write_report"):
         train(
             tiny, data=shapes, epochs=3, seed=7, work_dir=(folder := tmp_path_factory.mktemp("run"))
         )

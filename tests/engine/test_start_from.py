@@ -7,8 +7,8 @@ import torch
 
 from swin_det import Detector, InputError, evaluate, train
 from swin_det.config.loading import load_config
-from swin_det.config.model import class_layers
 from swin_det.errors import Stopped
+from swin_det.planning.building import class_layers
 from swin_det.weights.class_rows import carry_rows, match_classes
 from tests.datasets import edited_copy
 from tests.detectors import build_detector, tiny_config

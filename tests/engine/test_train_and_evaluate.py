@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 from swin_det.cli.main import main
-from swin_det.engine.evaluate import evaluate
+from swin_det.commands.evaluate import evaluate
 from swin_det.engine.train import train
 from swin_det.errors import InputError
 from tests.datasets import annotation_file, edited_copy

@@ -10,8 +10,8 @@ import torch
 
 from swin_det.batched.detector import batched_losses
 from swin_det.batched.packing import PACKED
+from swin_det.commands.evaluate import evaluate
 from swin_det.engine.console import ProgressHook
-from swin_det.engine.evaluate import evaluate
 from swin_det.engine.seeding import seed_step
 from swin_det.engine.train import train
 from swin_det.errors import Stopped
@@ -49,7 +49,7 @@ def observe(seen):
         if runner.iter:
             return
         alone = deepcopy(runner.model.module)
-        if runner.spec.execution == "batched":
+        if runner.plan.execution == "batched":
             losses = batched_losses(alone, data_batch[PACKED])
         else:
             losses = alone(**alone.data_preprocessor(deepcopy(data_batch), True), mode="loss")
@@ -121,7 +121,7 @@ def main(data, checkpoint, folder, names):
         execution = "batched" if name == "batched" else "stock"
         work_dir = folder / "runs" / name
         train(file, work_dir=work_dir, cfg_options=changes, execution=execution, **options)
-        sys.modules["swin_det.engine.runner"].write_report = lambda *_: None  # once is enough
+        sys.modules["swin_det.reporting.results"].write_report = lambda *_: None  # once is enough
     del ProgressHook.after_run
     results["norms"] = synchronised_norm(rank)
     ProgressHook.before_train_iter = stop_one_process

@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from swin_det.constants import SCORERS
 from swin_det.data.labels.annotations import read_annotations
 from swin_det.data.labels.results import read_results
 from swin_det.evaluation.bootstrap import Estimate, draw_weights, resample
@@ -29,14 +28,16 @@ def with_copies(truth, found, counts):
     return replace(truth, images=images, instances=copies(truth.instances)), copies(found)
 
 
-@pytest.mark.parametrize("scorer", SCORERS)
 @pytest.mark.parametrize("seed", range(4))
-def test_weights_equal_copies_of_images(seed, scorer, monkeypatch):
+def test_weights_equal_copies_of_images(seed, monkeypatch):
     monkeypatch.setattr("swin_det.evaluation.ranking._VALUES_AT_ONCE", 20)
     truth, found = scenes(seed, images=9, classes=6, crowds=0.15)
     weights = np.vstack([np.ones(9, np.uint8), draw_weights(9)[:4]])
-    explicit = [evaluated(*with_copies(truth, found, row), ("bbox", "segm")) for row in weights]
-    for kind, rankings in evaluated(truth, found, ("bbox", "segm"), scorer).rankings.items():
+    explicit = [
+        evaluated(*with_copies(truth, found, row), ("bbox", "segm"), "pycocotools")
+        for row in weights
+    ]
+    for kind, rankings in evaluated(truth, found, ("bbox", "segm")).rankings.items():
         expected = [each.metrics[f"{kind}_mAP"] for each in explicit]
         assert weighted_ap(rankings.values(), weights) == pytest.approx(expected, abs=1e-12)
 
@@ -51,7 +52,9 @@ def test_the_same_on_cocos_own_sample(kind, real_data):
     for number, item in enumerate(found):  # copies of a tie within an image would take turns
         item.score += number * 1e-9
     weights = draw_weights(100)[:2]
-    expected = [evaluated(*with_copies(truth, found, w), [kind]).metrics for w in weights]
+    expected = [
+        evaluated(*with_copies(truth, found, w), [kind], "pycocotools").metrics for w in weights
+    ]
     ours = weighted_ap(evaluated(truth, found, [kind]).rankings[kind].values(), weights)
     assert ours == pytest.approx([each[f"{kind}_mAP"] for each in expected], abs=1e-12)
 
@@ -103,7 +106,7 @@ def test_coverage(images, classes, objects):
     aps, differences = [], []
     for seed in range(200):
         sets = [scenes(seed, images, classes, objects, jitter=jitter) for jitter in (0.08, 0.09)]
-        one, two = (resample(evaluated(*each, scorer="hotcoco")).ap["bbox"] for each in sets)
+        one, two = (resample(evaluated(*each)).ap["bbox"] for each in sets)
         aps.append(one)
         differences.append(two.minus(one))
     for estimates in (aps, differences):

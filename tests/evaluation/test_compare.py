@@ -16,7 +16,7 @@ from markdown_it import MarkdownIt
 
 from swin_det.cli.main import main
 from swin_det.evaluation.bootstrap import resample
-from swin_det.evaluation.score_card import Cost, ScoreCard
+from swin_det.evaluation.score_card import Cost, RunFacts, ScoreCard
 from swin_det.reporting.text_formats import latex_table, markdown_table
 from tests.scenes import evaluated, scenes
 
@@ -32,7 +32,10 @@ def make_run(tmp_path, monkeypatch):
         evaluation = evaluated(replace(truth, instances=truth.instances[:labels]), found, kinds)
         by_class = {kind: {AWKWARD: jitter, "b": 0.5, "unlabelled": None} for kind in kinds}
         card = ScoreCard(
-            f"{images} images", resample(evaluation), by_class, seed, settings, Cost(2e6, 3e9)
+            f"{images} images",
+            resample(evaluation),
+            by_class,
+            RunFacts(seed, settings, Cost(2e6, 3e9)),
         )
         card.write(tmp_path / name / "scores.json")
         return evaluation.metrics["bbox_mAP"]

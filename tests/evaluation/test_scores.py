@@ -7,12 +7,12 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from swin_det.cli.main import main
+from swin_det.constants import SCORERS
 from swin_det.data.geometry.objects import Annotation
 from swin_det.data.labels.annotations import read_annotations
 from swin_det.data.labels.holdout import divide
 from swin_det.errors import InputError
-from swin_det.evaluation.coco import FIGURES, SCORERS, score_detections
-from swin_det.evaluation.matches import find_mistakes
+from swin_det.evaluation.coco import FIGURES, score_detections
 from swin_det.evaluation.results_file import score
 from tests.datasets import annotation_file, edited_copy, first, for_each, renumbered
 
@@ -31,7 +31,7 @@ def jittered(truth):
     ]
 
 
-@pytest.mark.parametrize("scorer", SCORERS)
+@pytest.mark.parametrize("scorer", [None, *SCORERS])
 def test_equal_to_pycocotools(scorer, shapes, tmp_path):
     truth = annotation_file(shapes, "train")
     found = write(tmp_path / "found.json", jittered(truth))
@@ -42,7 +42,7 @@ def test_equal_to_pycocotools(scorer, shapes, tmp_path):
     assert [scores[f"coco/bbox_{key}"] for key in FIGURES] == expected
 
 
-@pytest.mark.parametrize("scorer", SCORERS)
+@pytest.mark.parametrize("scorer", [None, *SCORERS])
 @pytest.mark.parametrize("kind", ["bbox", "segm"])
 def test_cocos_own_sample(kind, scorer, real_data):
     folder = real_data / "coco_eval_ref"
@@ -118,7 +118,7 @@ def test_mistakes_worked_by_hand(tmp_path):
     ]
     truth = read_annotations(write(tmp_path / "truth.json", contents))
     found = [Annotation(**item) for item in found]
-    mistakes = find_mistakes(score_detections(truth, found, ("a", "b"), ["bbox"]))
+    mistakes = score_detections(truth, found, ["bbox"]).mistakes
     assert mistakes.threshold == 0.35  # midway between the last to keep and the first to drop
     assert mistakes.rates.scores.tolist() == [0.9, 0.8, 0.7, 0.6, 0.1]
     assert mistakes.rates.precision.tolist() == [1, 1 / 2, 1 / 3, 2 / 4, 2 / 5]
@@ -147,7 +147,7 @@ def test_data_is_scored_on_its_hold_out_and_truth_as_a_whole(shapes, tmp_path, c
     assert ap == pytest.approx(1) and "the 2 of its 8 images that training holds out" in told
     for whole in ([tmp_path], [truth], ["--data", tmp_path, "--val-file", truth]):
         ap, told = box_ap(*whole)
-        assert ap < 0.5 and not told
+        assert ap < 0.5 and "8 images" in told and "warning" not in told
     truth.rename(tmp_path / "instances_val2017.json")  # as in a download of COCO's val2017 alone
     ap, told = box_ap("--data", tmp_path)
     assert ap < 0.5 and "All images" in told

@@ -5,7 +5,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from swin_det.predictor.runtimes import openvino_core
+from swin_det.inference.runtimes import openvino_core
 
 RUNTIMES = ("onnxruntime", "openvino", "opencv")
 

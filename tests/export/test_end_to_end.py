@@ -21,10 +21,11 @@ from swin_det.evaluation.comparison import compare
 from swin_det.export import resizing
 from swin_det.export.tracing import _traced
 from swin_det.export.writing import export
-from swin_det.predictor.base import Options
-from swin_det.predictor.onnx_predictor import load_onnx, metadata_of
-from swin_det.predictor.pixels import PixelReader
-from swin_det.predictor.runtimes import import_openvino
+from swin_det.inference.base import Options
+from swin_det.inference.onnx_file import OnnxFile
+from swin_det.inference.onnx_predictor import UNPASTED, load_onnx
+from swin_det.inference.pixels import PixelReader
+from swin_det.inference.runtimes import import_openvino
 from swin_det.weights.checkpoint import write_checkpoint
 from tests.detectors import build_detector, tiny_config
 from tests.export.runtimes import (
@@ -201,25 +202,45 @@ def test_the_command_runs_it(file, checkpoint, shapes, tmp_path):
     assert found[0] == found[1] != []
 
 
+@pytest.fixture(scope="module")
+def files_for_the_manual(file, checkpoint, tmp_path_factory):
+    """A checkpoint and its two exported files, by whether it has masks."""
+    folders = {has_masks: tmp_path_factory.mktemp("manual") for has_masks in (True, False)}
+    contents = torch.load(checkpoint)
+    for key in ("mask_head", "mask_roi_extractor"):
+        del contents["meta"]["cfg_dict"]["model"]["roi_head"][key]
+    contents["state_dict"] = {k: v for k, v in contents["state_dict"].items() if "mask_" not in k}
+    torch.save(contents, folders[False] / "best.pth")
+    export(folders[False] / "best.pth", folders[False] / "model.onnx", "end-to-end")
+    for each in (checkpoint, file):
+        shutil.copy(each, folders[True])
+    for folder in folders.values():
+        export(folder / "best.pth", folder / "detector.onnx")
+    return folders
+
+
 @SLOW
-@pytest.mark.parametrize(
-    ("number", "part"), list(enumerate(["end-to-end", "detector", "end-to-end", "end-to-end"]))
-)
 @for_each_version("onnx.md")
-def test_the_manuals_program(page, number, part, file, checkpoint, photo, tmp_path, monkeypatch):
+@pytest.mark.parametrize("has_masks", [True, False])
+def test_the_manuals_programs(page, has_masks, files_for_the_manual, photo, monkeypatch, request):
+    if not (has_masks or "current" in request.node.name):
+        pytest.skip("that manual's programs were for models with masks")
     import_openvino()  # with its usage reports off
-    monkeypatch.chdir(tmp_path)
-    shutil.copy(file, "model.onnx")
-    if part == "detector":
-        export(checkpoint, "detector.onnx")
-        with pytest.raises(InputError, match="--part end-to-end"):
-            Detector.load("detector.onnx")
-    exec(page["python"][number], names := {})
-    expected = Detector.load(checkpoint).predict(photo)
-    assert names["labels"].tolist() == expected.labels.tolist() != []
-    np.testing.assert_allclose(names["boxes"], expected.boxes, atol=1e-2)
-    np.testing.assert_allclose(names["scores"], expected.scores, atol=1e-4)
-    assert (names["masks"] != expected.masks).mean() < (0.01 if part == "detector" else 1e-4)
+    monkeypatch.chdir(files_for_the_manual[has_masks])
+    shutil.copy(photo, "photo.jpg")
+    with pytest.raises(InputError, match="--part end-to-end"):
+        Detector.load("detector.onnx")
+    expected = Detector.load("best.pth").predict(photo)
+    programs = [each for each in page["python"] if "swin_det" not in each]
+    assert len(programs) == 4
+    for program in programs:
+        exec(program, names := {})
+        assert names["labels"].tolist() == expected.labels.tolist() != []
+        np.testing.assert_allclose(names["boxes"], expected.boxes, atol=1e-2)
+        np.testing.assert_allclose(names["scores"], expected.scores, atol=1e-4)
+        if has_masks:
+            tolerance = 0.01 if "detector.onnx" in program else 1e-4
+            assert (names["masks"] != expected.masks).mean() < tolerance
 
 
 @SLOW
@@ -295,7 +316,7 @@ def test_a_pipeline_that_does_not_keep_the_ratio(photo, tmp_path):
     found = Detector.load(tmp_path / "a.onnx").predict(photo)
     assert_same(found, Detector.load(checkpoint).predict(photo))
     assert "48 wide and 80 high, whatever the ratio" in export(checkpoint, tmp_path / "b.onnx")
-    facts = metadata_of(onnx.load(tmp_path / "b.onnx"))
+    facts = OnnxFile.read(tmp_path / "b.onnx").facts
     assert (facts["image_size"], facts["keep_ratio"]) == ([48, 80], False)
 
     cfg.test_dataloader.dataset.pipeline[1].update(interpolation="bicubic")
@@ -310,3 +331,25 @@ def test_a_wrong_resize_is_caught(checkpoint, tmp_path, monkeypatch):
     with pytest.raises(RunError, match="equal predict's"):
         export(checkpoint, tmp_path / "a.onnx", "end-to-end")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("release", ["c379106", "3d1479f"])
+def test_the_outline_of_a_file_is_what_onnx_reads(release):
+    graph, file = onnx.load(path := RELEASED / release / "held_out.onnx"), OnnxFile.read(path)
+    assert file.facts == {each.key: json.loads(each.value) for each in graph.metadata_props}
+    assert file.outputs == [each.name for each in graph.graph.output]
+    assert (file.inputs, file.node_count) == (["image", "score"], len(graph.graph.node))
+    for size in (0, 1, 99, len(file.contents) // 2):
+        with pytest.raises(InputError, match="is damaged"):
+            OnnxFile(file.contents[:size], "it")
+
+
+def test_other_outputs_leave_a_sound_graph():
+    file = OnnxFile.read(RELEASED / "3d1479f/held_out.onnx")
+    cut = onnx.load_from_string(file.with_last_output(UNPASTED))
+    assert [each.name for each in cut.graph.output] == ["boxes", "scores", "labels", *UNPASTED]
+    assert cut.graph.output[-1].type.tensor_type.elem_type == onnx.TensorProto.FLOAT
+    made = {name for node in cut.graph.node for name in node.output}
+    given = {each.name for each in (*cut.graph.initializer, *cut.graph.input)}
+    used = {name for node in cut.graph.node for name in node.input if name}
+    assert used - made == given and "masks" not in made and cut.metadata_props

@@ -10,9 +10,9 @@ from swin_det import InputError, evaluate
 from swin_det.cli.main import main
 from swin_det.export import on_data, writing
 from swin_det.export.writing import export
-from swin_det.predictor import onnx_predictor
-from swin_det.predictor.onnx_predictor import load_onnx
-from swin_det.predictor.saved_model import load_model
+from swin_det.inference import onnx_predictor
+from swin_det.inference.onnx_predictor import load_onnx
+from swin_det.inference.torch_predictor.saved_model import load_model
 from tests.export.runtimes import session
 from tests.helpers import one_and_sweep
 from tests.runs import RELEASED
@@ -29,7 +29,7 @@ def few_images(monkeypatch):
 def test_it_is_small_and_nearly_as_good_in_each_runtime(
     has_data, trained, tmp_path, monkeypatch, capsys
 ):
-    monkeypatch.setattr("swin_det.engine.exported.write_report", lambda *_: None)
+    monkeypatch.setattr("swin_det.reporting.results.write_report", lambda *_: None)
     checkpoint, data, file = trained[0] / "best.pth", trained[0] / "shapes", tmp_path / "a.onnx"
     flags = ["--data", str(data)] if has_data else []
     assert main(["export", str(checkpoint), str(file), "--int8", *flags]) == 0
@@ -39,7 +39,6 @@ def test_it_is_small_and_nearly_as_good_in_each_runtime(
     for runtime in ("opencv", "openvino", "onnxruntime"):
         with monkeypatch.context() as patch:
             if runtime == "opencv":  # which `test` does not offer
-                patch.setattr(onnx_predictor, "_with_unpasted_masks", lambda graph: graph)
                 patch.setattr(onnx_predictor, "open_session", lambda *_: lambda i: in_opencv(**i))
             scores = evaluate(file, data=data, runtime=runtime, work_dir=tmp_path)
         for key in ("coco/bbox_mAP", "coco/segm_mAP"):

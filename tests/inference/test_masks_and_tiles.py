@@ -8,7 +8,7 @@ from swin_det.data.geometry.cropped_mask import CroppedMask
 from swin_det.data.geometry.objects import Detection
 from swin_det.data.geometry.seams import join, with_whole_image
 from swin_det.data.geometry.tiles import cover, training_crops
-from swin_det.predictor.detections import Detections
+from swin_det.inference.detections import Detections
 
 
 @given(arrays(bool, array_shapes(min_dims=2, max_dims=2, max_side=7)))

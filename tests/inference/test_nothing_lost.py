@@ -12,11 +12,9 @@ import torch
 
 from swin_det import Detector, RunError, evaluate
 from swin_det.cli.main import main
-from swin_det.data.geometry.objects import Detection
 from swin_det.evaluation.results_file import score
-from swin_det.inference.label_writers import CocoWriter, YoloWriter
-from swin_det.inference.results import writing_results
-from swin_det.predictor.detections import Detections
+from swin_det.reporting.label_writers import CocoWriter, YoloWriter
+from swin_det.reporting.results_file import writing_results
 from tests.datasets import checked_splits, folder_of, write_source
 from tests.predictions import results, run
 
@@ -73,14 +71,13 @@ def test_one_failed_write_costs_no_other(checkpoint, shapes, tmp_path, monkeypat
 
 
 def test_a_full_disk_leaves_the_results_so_far(tmp_path):
-    found = Detections.of([Detection(np.arange(4), 0.5, 0, None)], ["cat"], (9, 9), False)
     limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.getsignal(signal.SIGXFSZ)
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    with pytest.raises(RunError, match="too large"), writing_results(tmp_path, [1]) as file:
+    with pytest.raises(RunError, match="too large"), writing_results(tmp_path) as file:
         resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
         try:
             for number in range(99):
-                file.add(found, dict(image_id=number))
+                file.add([dict(image_id=number, bbox=[0, 1, 2, 3], score=0.5)])
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
             signal.signal(signal.SIGXFSZ, handler)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from swin_det.errors import GraphError
 from swin_det.inference import overlap
 from swin_det.inference.overlap import Threads, in_order, read_ahead
-from swin_det.predictor.torch_predictor import TorchPredictor
+from swin_det.inference.torch_predictor.predictor import TorchPredictor
 from tests.datasets import write_source
 from tests.predictions import results, run
 

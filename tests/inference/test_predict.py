@@ -4,6 +4,7 @@ import shutil
 import signal
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from uuid import UUID
 
 import cv2
 import numpy as np
@@ -15,9 +16,9 @@ from pycocotools import mask as rle
 from swin_det import Detector, InputError, evaluate
 from swin_det.data.media.images import read_image
 from swin_det.evaluation.results_file import score
+from swin_det.inference.torch_predictor.model_view import view_of
+from swin_det.inference.torch_predictor.predictor import TorchPredictor, as_list
 from swin_det.models.bypass import is_unwatched
-from swin_det.predictor.model_view import view_of
-from swin_det.predictor.torch_predictor import TorchPredictor, as_list
 from tests.datasets import annotation_file, write_source
 from tests.predictions import assert_same, results, run
 
@@ -155,7 +156,7 @@ def test_images_are_let_go(checkpoint, trained, tmp_path, monkeypatch):
         photos.append(weakref.ref(pixels := read_image(*arguments)))
         return pixels
 
-    monkeypatch.setattr("swin_det.predictor.pixels.read_image", read)
+    monkeypatch.setattr("swin_det.inference.pixels.read_image", read)
     run(checkpoint, trained[0] / "shapes/val", "--out", tmp_path, "--batch-size=2")
     assert len(alive) == 40 and max(alive) <= 4
 
@@ -219,7 +220,7 @@ def test_an_interrupted_run_keeps_what_is_done(number, checkpoint, shapes, tmp_p
             os.kill(os.getpid(), number)
         return read_image(path, *more)
 
-    monkeypatch.setattr("swin_det.predictor.pixels.read_image", read)
+    monkeypatch.setattr("swin_det.inference.pixels.read_image", read)
     assert run(checkpoint, shapes / "val", "--out", tmp_path, "--score=0.1") == 130
     assert {record["file_name"] for record in results(tmp_path)} == {"0001.png", "0002.png"}
 
@@ -237,10 +238,13 @@ def test_an_odd_image_and_a_second_run_lose_nothing(checkpoint, shapes, tmp_path
     )
 
 
-def test_a_video_that_cannot_be_written_fails_and_keeps_the_results(checkpoint, tmp_path, capsys):
+def test_a_video_that_cannot_be_written_fails_and_keeps_the_results(
+    checkpoint, tmp_path, capsys, monkeypatch
+):
     source = write_source(tmp_path / "a.mov", (64, 64), range(0, 200, 40))
+    monkeypatch.setattr("swin_det.files.uuid4", lambda: UUID(int=0))
     (tmp_path / "out").mkdir()
-    (tmp_path / "out/a.mov.mp4.partial").symlink_to("/dev/full")
+    (tmp_path / "out/a.mov.mp4.00000000.partial").symlink_to("/dev/full")
     assert run(checkpoint, source, "--out", tmp_path / "out", "--score=0") == 1
     assert "No space left" in capsys.readouterr().err
     assert {record["frame"] for record in results(tmp_path / "out")} == set(range(5))

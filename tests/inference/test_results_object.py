@@ -1,13 +1,16 @@
 """`Detections`, and the forms of input and the options of `Detector`."""
 
+import json
 import pickle
 import shutil
+from dataclasses import replace
 
 import cv2
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from pycocotools import mask as rle
 from torchvision.ops import box_iou
 
 from swin_det import Detections, Detector, InputError
@@ -129,3 +132,14 @@ def test_the_line_to_supervision(page, detector, path):
     found = detector.predict(path)
     exec(next(each for each in page["python"] if "supervision" in each), names := dict(found=found))
     assert names["detections"].area.tolist() == found.masks.sum((1, 2)).tolist() != []
+
+
+def test_to_dict_is_json_and_loses_nothing(detector, path):
+    found = detector.predict(path)
+    plain = json.loads(json.dumps(found.to_dict()))
+    assert plain == found.to_dict() and (plain["path"], plain["frame"]) == (str(path), None)
+    for name in ("boxes", "scores", "labels", "class_names", "size"):
+        np.testing.assert_array_equal(plain[name], getattr(found, name))
+    np.testing.assert_array_equal(rle.decode(plain["masks"]).transpose(2, 0, 1), found.masks)
+    assert found[:0].to_dict()["masks"] == []
+    assert replace(found, patches=None).to_dict()["masks"] is None

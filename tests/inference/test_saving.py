@@ -16,8 +16,8 @@ from swin_det.data.geometry.cropped_mask import CroppedMask
 from swin_det.data.geometry.objects import Detection
 from swin_det.data.geometry.outlines import joined, polygons_of
 from swin_det.data.media.files import find_media
+from swin_det.inference.detections import Detections
 from swin_det.inference.saving import saving_labels
-from swin_det.predictor.detections import Detections
 from tests.datasets import checked_splits, write_source
 from tests.predictions import results, run
 

@@ -11,7 +11,7 @@ import pytest
 from swin_det import evaluate, train
 from swin_det.evaluation.comparison import compare
 from swin_det.weights.checkpoint import read_checkpoint
-from swin_det.weights.format_1 import run_spec_in
+from swin_det.weights.format_1 import record_in
 from tests.helpers import one_and_sweep
 from tests.released import work_folders
 from tests.released.work_folders import RUNS
@@ -92,7 +92,7 @@ def test_test_with_the_config(name):
 
 @only(FORMAT_1)
 def test_the_choices_of_format_1():
-    held_out, tiled, lite = (read_checkpoint(f"{name}/last.pth").spec for name in RUNS)
+    held_out, tiled, lite = (read_checkpoint(f"{name}/last.pth").record for name in RUNS)
     assert (held_out.image_size, tiled.image_size, lite.image_size) == ((96, 96), (96, 96), None)
     assert held_out.hold_out.covers_classes and tiled.hold_out is None
     assert held_out.value_range[1] > 255 and tiled.value_range is None
@@ -107,8 +107,8 @@ def test_a_configs_own_variables_are_no_choices_of_its_run():
     variables = dict(
         tile=512, proposals=300, max_detections=7, boxes_only=True, category_ids=[4, 9]
     )
-    spec = run_spec_in(config | variables)
-    assert spec == replace(run_spec_in(config), proposals=None, category_ids=())
+    spec = record_in(config | variables)
+    assert spec == replace(record_in(config), proposals=None, category_ids=())
 
 
 @pytest.mark.slow

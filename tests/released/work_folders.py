@@ -70,7 +70,7 @@ def exported(name):
 
 
 def resumed(name):
-    """The losses of the steps that were left, and the last validation."""
+    """The losses of the steps that were left, and the scores at the end."""
     losses = []
     cv2.setUseOptimized(False)  # with AVX-512, its colour jitter rounds another way
     try:
@@ -81,7 +81,7 @@ def resumed(name):
     weights = torch.load(f"{name}/last.pth")["state_dict"]
     return dict(
         losses=losses,
-        metrics=json.loads(Path(name, "metrics.json").read_text()),
+        metrics=evaluate(f"{name}/last.pth", data=RUNS[name][1], work_dir="test"),
         weight_norms=[weight.norm().item() for weight in weights.values()],
     )
 

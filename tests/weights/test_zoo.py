@@ -18,8 +18,8 @@ from swin_det import Detector, InputError, train
 from swin_det.cli.main import main
 from swin_det.config.classes import COCO_NAMES
 from swin_det.config.loading import load_config
-from swin_det.config.model import class_layers, weights_outline
 from swin_det.data.shapes import write_shapes
+from swin_det.planning.building import class_layers, weights_outline
 from swin_det.weights import zoo
 from swin_det.weights.checkpoint import read_checkpoint
 from swin_det.weights.layouts import BIAS_TABLE

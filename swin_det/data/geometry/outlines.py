@@ -2,7 +2,6 @@
 
 from itertools import pairwise
 
-import cv2
 import numpy as np
 from contourpy import contour_generator
 from pycocotools import mask as rle
@@ -37,6 +36,8 @@ def polygons_of(mask: CroppedMask) -> list[np.ndarray]:
 
 
 def _simplified(ring: np.ndarray, tolerance: float) -> np.ndarray:
+    import cv2  # an exported file predicts without it
+
     corners = cv2.approxPolyDP(ring.astype(np.float32), tolerance, closed=True)[:, 0]
     return corners.astype(float) if len(corners) > 3 else ring
 

@@ -5,7 +5,6 @@ from itertools import compress
 from typing import Any
 
 import numpy as np
-from scipy.cluster.hierarchy import DisjointSet
 
 from swin_det.data.geometry.cropped_mask import CroppedMask
 from swin_det.data.geometry.objects import Detection
@@ -23,6 +22,8 @@ def join(tiles: Sequence[Tile], in_tiles: Sequence[Sequence[Detection]]) -> list
     """Each tile's detections are in its own pixels; those returned are in the image's."""
     found = [[_moved(i, tile) for i in items] for tile, items in zip(tiles, in_tiles, strict=True)]
     interiors = _interiors(np.array(tiles, float))  # [tiles, 4]
+    from scipy.cluster.hierarchy import DisjointSet  # slow to import
+
     objects = DisjointSet((t, n) for t, items in enumerate(found) for n in range(len(items)))
     for first, second in _neighbours(tiles, [t for t, items in enumerate(found) if items]):
         (a, b, c, d), (e, f, g, h) = tiles[first], tiles[second]

@@ -10,6 +10,7 @@ from swin_det.data.labels.annotations import Annotations
 from swin_det.data.labels.holdout import source_name
 from swin_det.data.labels.problems import Problem, Problems
 from swin_det.data.media.images import ImageRecord
+from swin_det.errors import InputError, some_of
 
 
 def compare_splits(training: Sequence[Annotations], scored: Sequence[Annotations]) -> list[Problem]:
@@ -36,6 +37,21 @@ def compare_splits(training: Sequence[Annotations], scored: Sequence[Annotations
 def labelled_classes(labels: Annotations) -> list[str]:
     used = {item.category_id for item in labels.instances if not item.iscrowd}
     return [name for key, name in labels.categories.items() if key in used]
+
+
+def unknown_classes(labels: Annotations, classes: Sequence[str]) -> str:
+    """List the labelled classes that a model lacks, and refuse a model that lacks them all."""
+    used = {item.category_id for item in labels.instances}
+    unknown = sorted(
+        labels.categories[key] for key in used.difference(labels.category_ids(classes))
+    )
+    names = some_of(map(repr, unknown))
+    if unknown and len(unknown) == len(used):
+        raise InputError(
+            f"{labels.path} labels {names}, but the model's classes are "
+            f"{some_of(map(repr, classes))}. Use data with the same class names."
+        )
+    return names
 
 
 def digest_of(image: ImageRecord) -> str:

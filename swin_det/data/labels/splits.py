@@ -16,7 +16,8 @@ from swin_det.data.labels.joining import join
 from swin_det.data.labels.overlap import compare_splits
 from swin_det.data.labels.problems import Problem, Problems, refuse_errors
 from swin_det.data.media.bit_depth import ValueRange
-from swin_det.errors import Notes, some_of
+from swin_det.errors import some_of
+from swin_det.log import Notes
 
 Phase = Literal["train", "val", "test"]
 
@@ -76,6 +77,7 @@ class RunData:
     splits: dict[Phase, list[Split]]  # what it uses
     given: dict[Phase, Split]  # what its data flags name; the same, unless --cfg-options differs
     notes: Notes
+    folders: tuple[str, ...] = ()  # those of `--data`
     identity: Identity | None = None  # of the training images
     value_range: ValueRange | None = None  # found in them, if they have over 8 bits
 
@@ -93,11 +95,13 @@ class RunData:
         return sum(1 for labels in self.training_labels for _ in labels.training_crops(tile))
 
 
-def read_splits(locations: Iterable[Location], leniency: Leniency = STRICT) -> list[Split]:
+def read_splits(
+    locations: Iterable[Location], leniency: Leniency = STRICT, needs_images: bool = True
+) -> list[Split]:
     """Read and divide each file once, and raise for the errors of all of them together."""
     locations = list(locations)
     files = {
-        key: inspect_annotations(*key, leniency)
+        key: inspect_annotations(key[0], key[1] if needs_images else None, leniency)
         for key in dict.fromkeys(each[:2] for place in locations for each in _members(place))
     }
     refuse_errors([problem for labels in files.values() for problem in labels.problems])

@@ -227,7 +227,7 @@ def _file_of(image: Path | bytes) -> BufferedReader:
 
 @contextmanager
 def _without_pillows_limit() -> Iterator[int | None]:
-    """It is below a 200-megapixel phone's, and is one setting for the whole process."""
+    """Turn off Pillow's limit on pixels for a while. A phone's photos may be over it."""
     with _LIMIT_LOCK:
         usual, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
         try:

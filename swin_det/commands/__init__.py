@@ -1,0 +1,1 @@
+"""The commands that stand above training: `test`, `demo` and `run`."""

@@ -1,0 +1,1 @@
+"""The predictor for checkpoints. Nothing else in `inference` imports torch."""

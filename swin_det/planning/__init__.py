@@ -1,0 +1,1 @@
+"""Works out a command's plan from its request, config, data and checkpoint."""

@@ -1,0 +1,78 @@
+"""`--from`: what a config takes from a trained detector, and whether the two then fit."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from mmengine.config import Config
+
+from swin_det.choices import Plan, Start
+from swin_det.config import masks
+from swin_det.config.apply import apply
+from swin_det.config.classes import COCO_NAMES
+from swin_det.config.loading import config_errors
+from swin_det.errors import InputError
+from swin_det.planning.building import class_layers, weights_outline
+from swin_det.planning.saved import vetted_config
+from swin_det.weights.checkpoint import Checkpoint
+from swin_det.weights.fitting import describe_mismatch, is_past_stage
+from swin_det.weights.layouts import (
+    BIAS_TABLE,
+    Weights,
+    find_swin,
+    stage_count,
+    swin_prefixes,
+    under_prefix,
+    with_prefix,
+)
+
+
+def choose_start(cfg: Config, plan: Plan, checkpoint: Checkpoint) -> tuple[Start, str]:
+    """Return what the config takes from a trained detector, and how they still differ, if so."""
+    own = vetted_config(checkpoint)
+    anchors = len(checkpoint.weights.get("rpn_head.rpn_cls.bias", ()))
+    start = Start(None if own is None else own.model, anchors)
+    draft = apply(cfg, replace(plan, start=start))
+    mismatch = _describe_misfit(draft, checkpoint)
+    if mismatch and own is not None and (draft.get("from_detector") or {}).get("take_its_model"):
+        is_mask_rcnn = masks.predicts_masks(own.model) or checkpoint.record.boxes_only
+        if "rpn_head" in own.model and is_mask_rcnn:
+            start = start._replace(replaces_model=True)
+            mismatch = _describe_misfit(apply(cfg, replace(plan, start=start)), checkpoint)
+    return start, mismatch
+
+
+def misfit_error(cfg: Config, checkpoint: Checkpoint, mismatch: str) -> InputError:
+    """Return the refusal of a start, with the name of a config that would take it."""
+    fitting = "the config that it was trained with"
+    if checkpoint.published:
+        fitting = checkpoint.published.config
+    elif (own := vetted_config(checkpoint)) is not None and own.filename:
+        fitting = Path(own.filename).stem
+    return InputError(
+        f"{checkpoint.source} does not fit the model of {cfg.filename}; {mismatch}. Train "
+        f"{fitting} from it, or load only what fits with --cfg-options "
+        f"load_from={checkpoint.source}"
+    )
+
+
+def _describe_misfit(cfg: Config, checkpoint: Checkpoint) -> str:
+    """Say how the weights differ from those of the config's model; empty if they fit. Classes and
+    windows may differ, and either side may lack the mask branch."""
+    with config_errors(f"Cannot build the model of {cfg.filename}"):
+        wanted = weights_outline(cfg.model, len(checkpoint.classes or COCO_NAMES))
+        free = class_layers(cfg.model) if checkpoint.classes is None else {}
+    given = checkpoint.weights
+    if len(swin_prefixes(given)) == 1:
+        found = find_swin(given, checkpoint.source)
+        swin = found.swin
+        if (cfg.model.get("backbone") or {}).get("prune_unused_stages"):
+            stages = stage_count(under_prefix(wanted, "backbone."))
+            swin = {name: value for name, value in swin.items() if not is_past_stage(name, stages)}
+        given = with_prefix(swin, "backbone.") | found.others
+    both_have_masks = all(any(".mask_head." in name for name in each) for each in (wanted, given))
+
+    def compared(weights: Weights) -> Weights:
+        names = (name for name in weights if name not in free and not name.endswith(BIAS_TABLE))
+        return {k: weights[k] for k in names if both_have_masks or ".mask_head." not in k}
+
+    return describe_mismatch(compared(wanted), compared(given))

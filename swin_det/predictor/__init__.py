@@ -1,1 +1,0 @@
-"""From images to their objects: what every command and validation predict with."""
