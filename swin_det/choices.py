@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from swin_det.config_dicts import Overrides
 from swin_det.data.labels.identity import Identity
+from swin_det.data.labels.seen import Seen
 from swin_det.data.labels.splits import Location, Phase
 from swin_det.data.media.bit_depth import ValueRange
 from swin_det.data.values import Id
@@ -73,7 +74,8 @@ class RunRecord:
 
     given: tuple[str, ...] = ()  # those of the following that the user set
     category_ids: tuple[tuple[str, Id], ...] = ()  # of the training data, by class name
-    hold_out: HoldOut | None = None
+    seen: Seen | None = None  # None for a run that began in format 1 or 2
+    hold_out: HoldOut | None = None  # for such a run alone
     trained_on: Identity | None = None
     data_folders: tuple[str, ...] = ()  # those of `--data`
     image_size: tuple[int, int] | None = None  # the long and the short side
@@ -89,18 +91,24 @@ class RunRecord:
     warm_up_steps: int | None = None  # at most
     total_batch_size: int | None = None
 
+    @property
+    def is_of_earlier_format(self) -> bool:
+        return self.seen is None and bool(self.hold_out or self.trained_on)
+
     def to_saved(self) -> dict[str, Any]:
         """Return the plain values that a checkpoint keeps under `meta["run"]`."""
-        return {
+        saved = {
             name: value._asdict() if hasattr(value, "_asdict") else value
             for name, value in vars(self).items()
         }
+        return saved | dict(seen=self.seen and self.seen.to_text())
 
     @classmethod
     def from_saved(cls, saved: Mapping[str, Any]) -> "RunRecord":
         values = {each.name: saved[each.name] for each in fields(cls) if each.name in saved}
         values["hold_out"] = saved["hold_out"] and HoldOut(**saved["hold_out"])
         values["trained_on"] = saved["trained_on"] and Identity(**saved["trained_on"])
+        values["seen"] = None if saved.get("seen") is None else Seen.from_text(saved["seen"])
         return cls(**values)
 
 
@@ -115,6 +123,7 @@ class Plan:
     classes: tuple[str, ...] | None = None
     start: Start | None = None
     work_dir: Path | None = None
+    lists_split: bool = False  # whether the work folder has the names on each side
     load_from: str | None = None
     resumed_seed: int | None = None  # of the run that it goes on with, if any
     workers: int | None = None

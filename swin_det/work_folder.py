@@ -23,7 +23,11 @@ from swin_det.log import logger
 LAST, BEST, LAST_POINTER, EPOCHS = "last.pth", "best.pth", "last_checkpoint", "results.csv"
 METRICS, SCORES, REPORT, PICTURES = "metrics.json", "scores.json", "report.html", "report"
 DETECTIONS, MISTAKES, SUBMISSION = "detections.json", "mistakes.csv", "detections_{}_results.json"
-BATCHES, PREDICTIONS = f"{PICTURES}/batches.png", "results.json"
+BATCHES, SPLIT = f"{PICTURES}/batches.png", "split.json"
+PREDICTIONS, SEEN = (
+    "results.json",
+    ".results.seen",
+)  # of `predict`, and what its model was trained on
 EXTRA_CHECKPOINTS = ("epoch_*.pth", "iter_*.pth", "best_*.pth")  # as mmengine's hook names them
 
 TEST, _STAGING = "test", ".results"

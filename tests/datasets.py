@@ -9,7 +9,9 @@ import numpy as np
 from PIL import Image
 from pycocotools import mask as rle
 
+from swin_det.data.labels.division import Division
 from swin_det.data.labels.source import DataSource
+from swin_det.data.labels.splits import read_files
 from swin_det.data.labels.summary import check
 
 
@@ -106,3 +108,9 @@ def write_source(path, size, milliseconds, rotation=0):
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
     return path
+
+
+def read_splits(places):
+    """The two sides of a source's places for training, as a new run would have them."""
+    division = Division(places[:1], places[1:], read_files(places))
+    return [division.split(*each) for each in zip(places, ("train", "val"), strict=True)]

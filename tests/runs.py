@@ -32,7 +32,9 @@ class Planned:
     ):
         cfg = load_config(config) if isinstance(config, str | Path) else config
         request = Request(overrides=Overrides(dict(cfg_options)), **flags)
-        self.data = read_training_data(cfg, request, source_of(data, DataSource()))
+        self.data = read_training_data(
+            cfg, request, source_of(data, DataSource()), checkpoint, resume
+        )
         plan, notes = plan_training(
             cfg, request, self.data, checkpoint, resume, machine or Machine()
         )

@@ -20,7 +20,7 @@ def demo(work_dir: Path, epochs: int | None = None, seed: int = 0) -> Metrics:
     work_dir = work_dir.expanduser()
     config, data = CONFIGS / "demo.py", work_dir / "shapes"
     with writing_to(data):
-        write_shapes(data, _TRAIN_IMAGES, _VAL_IMAGES, seed)
+        write_shapes(data, _TRAIN_IMAGES, _VAL_IMAGES, seed + 1)
     train(config, data=data, epochs=epochs, seed=seed, work_dir=work_dir)
     folders: dict[str, Any] = dict(work_dir=work_dir / "test", show_dir=work_dir / PICTURES)
     return evaluate(work_dir / BEST, data=data, **folders)

@@ -14,7 +14,7 @@ from swin_det.data.labels.source import DataFlag, DataSource, source_of
 from swin_det.errors import InputError
 from swin_det.evaluation.coco import PREFIX, Metrics, require_scorer
 from swin_det.evaluation.score_card import Cost, RunFacts
-from swin_det.evaluation.selection import describe_data, describe_overlap, select_split
+from swin_det.evaluation.selection import describe_data, select_split
 from swin_det.inference.labelled import Scoring
 from swin_det.inference.onnx_predictor import OnnxPredictor, is_onnx, load_onnx, refuse_runtime
 from swin_det.log import Notes
@@ -138,7 +138,6 @@ def _evaluate_file(model: OnnxPredictor, path: Path, request: Request, places: P
     leniency = Leniency(source.skip_missing, model.reader.is_raw)
     split = select_split(source, request.split, model.record, leniency, notes)
     describe_data(source, {"test": [split]}, notes)
-    notes.warn(describe_overlap(split, model.record))
     labels = split.annotations
     if not model.record.tile and (most := labels.most_objects) > (model.limit or most):
         notes.warn(

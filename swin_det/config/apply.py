@@ -9,6 +9,7 @@ from swin_det.config import classes, data, flips, limits, masks, pixels, runtime
 from swin_det.config.image_size import set_image_size
 from swin_det.config.loading import merge_options
 from swin_det.errors import InputError
+from swin_det.work_folder import SPLIT, WorkFolder
 
 _TRAINING_PARTS = ("train_dataloader", "train_cfg", "optim_wrapper", "param_scheduler")
 _VALIDATION_PARTS = ("val_dataloader", "val_cfg", "val_evaluator")
@@ -108,11 +109,13 @@ def _meet_requirements(cfg: Config, plan: Plan) -> None:
 
 
 def _set_up_runner(cfg: Config, plan: Plan) -> None:
+    assert plan.work_dir is not None
     cfg.work_dir, cfg.launcher = str(plan.work_dir), plan.request.launcher
     cfg.load_from, cfg.resume = plan.load_from, plan.resumes
     if plan.resumes:  # the order of the data follows from the seed
         cfg.merge_from_dict({"randomness.seed": plan.resumed_seed})
     if plan.trains:
+        data.set_split_file(cfg, WorkFolder(plan.work_dir) / SPLIT if plan.lists_split else None)
         runtime.use_our_checkpointer(cfg)
     else:
         cfg.update(dict.fromkeys(_TRAINING_PARTS + _VALIDATION_PARTS))

@@ -47,6 +47,15 @@ def set_data(cfg: Config, phase: Phase, location: Location) -> None:
             node["sets"] = sets_as_config(location.sets)
 
 
+def set_split_file(cfg: Config, file: Path | None) -> None:
+    """Name the list of each side's images, for mmdet's own tools to read the run's data by."""
+    for phase in PHASES:
+        for node in (*datasets_of(cfg, phase), *metrics_of(cfg, phase)):
+            node.pop("split_file", None)
+            if file and (node["type"] == _DATASET or node.get("sets")):
+                node["split_file"] = str(file.absolute())
+
+
 def set_scoring(cfg: Config, **options: Any) -> None:
     """Give our metrics those options that are not None."""
     for metric in (*metrics_of(cfg, "val"), *metrics_of(cfg, "test")):

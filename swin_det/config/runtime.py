@@ -82,6 +82,10 @@ def use_fp32(cfg: Config) -> None:
         cfg.optim_wrapper.pop(key, None)
 
 
+def drop_validation(cfg: Config) -> None:
+    cfg.update(val_dataloader=None, val_cfg=None, val_evaluator=None)
+
+
 def use_our_checkpointer(cfg: Config) -> None:
     """Put it in place of mmengine's hook, whose further options then ask it for extra files."""
     given = dict(cfg.setdefault("default_hooks", {}).get("checkpoint") or {})

@@ -28,6 +28,7 @@ class Records(NamedTuple):
     label_files: Mapping[Id, str] = MappingProxyType({})  # by image, where each has its own
     opened_files: Collection[str] = ()  # those, and any other that the reader has dealt with
     embedded: Collection[Id] = ()  # the images whose pixels are in their label file
+    predicted: Collection[Id] = ()  # the images whose labels are as `predict --save` wrote them
     has_upright_labels: bool = False  # whatever EXIF rotation the stated sizes suggest
 
 

@@ -15,7 +15,7 @@ from mmengine.config import Config
 from swin_det.choices import Request, RunRecord
 from swin_det.config.data import locations_of
 from swin_det.config.image_size import test_scale
-from swin_det.data.labels.splits import read_splits
+from swin_det.data.labels.splits import read_files
 from swin_det.devices import choose_device, describe_processor
 from swin_det.errors import InputError
 from swin_det.inference.base import LimitWarning
@@ -88,6 +88,6 @@ def _noise(size: tuple[int, int] | None, reader: PixelReader) -> np.ndarray:
 
 def _validation_images(cfg: Config, reader: PixelReader) -> list[np.ndarray]:
     with suppress(InputError, OSError):
-        for split in read_splits(locations_of(cfg, "test")[:1]):
-            return [reader.read(image.path) for image in split.annotations.images[:_IMAGES]]
+        for labels in read_files(locations_of(cfg, "test")[:1]).values():
+            return [reader.read(image.path) for image in labels.images[-_IMAGES:]]
     return []

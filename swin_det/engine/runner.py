@@ -1,6 +1,7 @@
 """mmengine's runner, with strict and safe loading, exact resuming and a quiet console."""
 
 import glob
+import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -50,7 +51,7 @@ from swin_det.plugin.loading import backbones_of, load_every_weight, unwrapped
 from swin_det.plugin.metric import evaluation_of
 from swin_det.plugin.param_groups import Members, fit_saved_state, merge_groups
 from swin_det.weights.checkpoint import Checkpoint
-from swin_det.work_folder import LAST
+from swin_det.work_folder import LAST, SPLIT
 
 from mmdet.models import FPN
 
@@ -71,6 +72,7 @@ class SwinDetRunner(Runner):
     best: Best  # once it has trained. Only the first process knows which it is.
     _latest_metrics: Mapping[str, Any] = MappingProxyType({})
     _checkpoint: Checkpoint | None = None
+    _listing: Mapping[str, list[str]] | None = None  # of the split
     _calls_hooks = True
     _group_members: Members | None = None  # of the optimizer's merged groups
 
@@ -98,6 +100,7 @@ class SwinDetRunner(Runner):
         runner.plan, runner.notes, runner._checkpoint = plan, notes, checkpoint
         notes.info(describe_device())
         notes.log(runner.logger)
+        runner._listing = data.listing
         for phase, splits in data.splits.items():
             parts = [vars(runner).get(f"_{phase}_{part}") for part in ("dataloader", "evaluator")]
             with (
@@ -153,7 +156,12 @@ class SwinDetRunner(Runner):
     def _take_over_folder(self) -> None:
         """Up to here, a run that is refused has changed nothing but its own dated folder."""
         dated, file = self._dated_config, self.config_file
-        self.checkpointer.take_over_folder(self, [] if file == dated else [glob.escape(file.name)])
+        self.checkpointer.take_over_folder(
+            self, [SPLIT] if file == dated else [SPLIT, glob.escape(file.name)]
+        )
+        if self._listing is not None:
+            with replacing(Path(self.work_dir, SPLIT)) as listing:
+                listing.write(json.dumps(self._listing, indent=1).encode())
         if not file.exists():  # a resumed run keeps the one that it began with
             with replacing(file) as copy:
                 copy.write(dated.read_bytes())

@@ -143,12 +143,14 @@ def train(
             resumed = Checkpointer.find_resumed(folder, resume)
         elif wants_to_resume:
             resumed = Checkpointer.find_resumed(folder, None if resume else load_from)
-        run_data = read_training_data(cfg, request, source, resumed.record if resumed else None)
-        if not work_dir:
-            source.keep_out(folder.path)
         checkpoint = resumed
         if resumed is None and (first := start_from or load_from):
+            if source:
+                source.for_training()  # before a download, as it may be wrong
             checkpoint = read_detector(first, with_stuff=True)
+        run_data = read_training_data(cfg, request, source, checkpoint, bool(resumed))
+        if not work_dir:
+            source.keep_out(folder.path)
 
         machine = this_machine(launcher)
         plan, notes = plan_training(cfg, request, run_data, checkpoint, bool(resumed), machine)

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from swin_det.data.labels.overlap import digest_of
+from swin_det.data.labels.identity import digest_of
 from swin_det.evaluation.coco import Evaluation
 from swin_det.evaluation.ranking import weighted_ap
 
 RESAMPLES = 1000
+FEWEST_IMAGES = 10  # with labels. Fewer hold too little of what other images would be like.
 Interval = tuple[float, float]
 
 
@@ -19,16 +20,20 @@ class Estimate(NamedTuple):
 
     value: float
     resampled: np.ndarray  # [RESAMPLES]
+    images: int  # that have labels
     lowest: float = 0  # that the figure could be
 
     @classmethod
     def mean_of(cls, estimates: Sequence["Estimate"]) -> "Estimate":
-        values, resampled, _ = zip(*estimates, strict=True)
-        return cls(float(np.mean(values)), np.mean(resampled, 0))
+        values, resampled, images, _ = zip(*estimates, strict=True)
+        return cls(float(np.mean(values)), np.mean(resampled, 0), min(images))
 
     def minus(self, other: "Estimate") -> "Estimate":
         """Return the paired difference. Both must be of the same images."""
-        return Estimate(self.value - other.value, self.resampled - other.resampled, lowest=-1)
+        images = min(self.images, other.images)
+        return Estimate(
+            self.value - other.value, self.resampled - other.resampled, images, lowest=-1
+        )
 
     @property
     def interval(self) -> Interval:
@@ -37,13 +42,18 @@ class Estimate(NamedTuple):
         A resampled set has fewer distinct objects, and COCO's interpolation flatters those. With
         many rare classes, the plain percentiles would lie too high.
         """
+        if self.images < FEWEST_IMAGES:
+            return self.lowest, 1
         low, median, high = np.nanpercentile(self.resampled, [2.5, 50, 97.5]).tolist()
+        if low == high and self.lowest == 0:  # all images score alike, so take the rule of three
+            low, high = low - 3 / self.images, high + 3 / self.images
         return max(self.value - (median - low), self.lowest), min(self.value + (high - median), 1)
 
 
 class Resampled(NamedTuple):
     images: str  # a digest; runs that share it were resampled alike
     labels: str  # a digest of the boxes and classes that were scored
+    labelled_images: int
     ap: dict[str, Estimate]  # by kind, for those that have labels
 
 
@@ -56,8 +66,9 @@ def resample(evaluation: Evaluation) -> Resampled:
     truth = evaluation.truth
     keys = [digest_of(image) if image.path else image.file_name for image in truth.images]
     weights = draw_weights(len(keys))[:, np.argsort(np.argsort(keys, kind="stable"))]
+    labelled = len({item.image_id for item in truth.instances if not item.iscrowd})
     ap = {
-        kind: Estimate(value, weighted_ap(rankings.values(), weights))
+        kind: Estimate(value, weighted_ap(rankings.values(), weights), labelled)
         for kind, rankings in evaluation.rankings.items()
         if (value := evaluation.metrics[f"{kind}_mAP"]) is not None
     }
@@ -68,7 +79,7 @@ def resample(evaluation: Evaluation) -> Resampled:
         for item in truth.instances
         if item.category_id in name_of
     ]
-    return Resampled(_digest(keys), _digest(labels), ap)
+    return Resampled(_digest(keys), _digest(labels), labelled, ap)
 
 
 def draw_weights(images: int) -> np.ndarray:

@@ -1,17 +1,24 @@
 """Score a COCO results file."""
 
+from dataclasses import replace
 from pathlib import Path
 
+from swin_det.choices import RunRecord
 from swin_det.data.geometry.objects import Annotation
 from swin_det.data.labels.annotations import Annotations, without_collection
+from swin_det.data.labels.formats import coco, format_of
 from swin_det.data.labels.formats.folders import on_disk
 from swin_det.data.labels.image_records import STRICT
 from swin_det.data.labels.results import read_results
-from swin_det.data.labels.source import DataFlag, DataSource, source_of
+from swin_det.data.labels.seen import Seen
+from swin_det.data.labels.source import DataFlag, DataSource, Source, source_of
+from swin_det.data.labels.splits import Split, read_files
 from swin_det.errors import InputError
 from swin_det.evaluation.coco import PREFIX, Metrics, require_scorer, score_detections
-from swin_det.evaluation.selection import describe_data, read_split, select_split
+from swin_det.evaluation.score_card import ScoreCard
+from swin_det.evaluation.selection import account_for_files, describe_data, select_split
 from swin_det.log import Notes
+from swin_det.work_folder import DETECTIONS, PREDICTIONS, SCORES, SEEN
 
 
 def score(
@@ -32,17 +39,22 @@ def score(
     for folder in source.folders:
         if not on_disk(Path(folder))[0].exists():
             raise InputError(f"There is no file or folder {folder}.")
-    if as_in_training or split:
-        chosen = select_split(source, split, None, STRICT, notes)
-    else:
-        chosen = read_split(source, source.for_testing()[0], STRICT, notes, needs_images=False)
-    describe_data(source, {"test": [chosen]}, notes)
     results = Path(results).expanduser()
+    if as_in_training or split:
+        chosen = _as_its_model_was_scored(source, split, results, notes)
+    else:
+        place = source.for_testing()[0]
+        (labels,) = read_files([place], needs_images=format_of(place.file) is not coco).values()
+        chosen = Split(place, labels, labels)
+        if format_of(place.file) is not coco:
+            account_for_files(source, [chosen], notes)
+    describe_data(source, {"test": [chosen]}, notes)
     if results.is_dir() or results.suffix.lower() == ".yaml":
         results = DataSource(results).for_testing(split)[0].file
     with without_collection():
         detections, problems = read_results(results, chosen.whole_file)
         notes.warn(*(f"{problem.file}: {problem}" for problem in problems))
+        _require_same_split(detections, chosen, results)
         notes.log()
         kinds, scored = (
             _kinds_of(detections, chosen.annotations),
@@ -52,6 +64,43 @@ def score(
         evaluation = score_detections(chosen.annotations, detections, kinds, scorer, max_detections)
     evaluation.notes.log()
     return {PREFIX + key: value for key, value in evaluation.metrics.items()}
+
+
+def _as_its_model_was_scored(
+    source: Source, name: str | None, results: Path, notes: Notes
+) -> Split:
+    """Choose the images by what `train`, `test` or `predict` left beside their results."""
+    card, seen = results.with_name(SCORES), results.with_name(SEEN)
+    if results.name == PREDICTIONS and seen.is_file():
+        record = RunRecord(seen=Seen.from_text(seen.read_text()))
+        return select_split(source, name, record, STRICT, notes)
+    if not (
+        results.name == DETECTIONS and card.is_file() and (names := ScoreCard.read(card).names)
+    ):
+        return select_split(source, name, None, STRICT, notes)
+    split = select_split(source, name, None, STRICT, Notes())
+    scored = {image.id for image in split.whole_file.images if image.file_name in names}
+    if len(scored) != len(names):
+        raise _changed(results, split)
+    return replace(split, annotations=split.whole_file.only(scored))
+
+
+def _require_same_split(detections: list[Annotation], split: Split, results: Path) -> None:
+    """Refuse results that are for a part of a divided file, but for another than is held out."""
+    covered, scored = (
+        {item.image_id for item in detections},
+        {i.id for i in split.annotations.images},
+    )
+    is_of_a_part = results.name != PREDICTIONS and 3 * len(covered) < len(split.whole_file.images)
+    if split.location.part == "val" and is_of_a_part and covered - scored and scored - covered:
+        raise _changed(results, split)
+
+
+def _changed(results: Path, split: Split) -> InputError:
+    return InputError(
+        f"{results} is for other images than are now scored of {split.location.file}, as when the "
+        "folder has changed. Score the checkpoint again with `swin-det test`."
+    )
 
 
 def _kinds_of(detections: list[Annotation], labels: Annotations) -> list[str]:

@@ -38,6 +38,7 @@ class ScoreCard:
     resampled: Resampled
     class_ap: Mapping[str, Mapping[str, float | None]]  # by kind and class name
     facts: RunFacts
+    names: frozenset[str] = frozenset()  # of the images; version 0.1 did not list them
 
     @classmethod
     def of(cls, evaluation: Evaluation, facts: RunFacts) -> "ScoreCard":
@@ -47,7 +48,11 @@ class ScoreCard:
             for kind in evaluation.rankings
         }
         return cls(
-            f"{len(truth.images)} images of {truth.path}", resample(evaluation), class_ap, facts
+            f"{len(truth.images)} images of {truth.path}",
+            resample(evaluation),
+            class_ap,
+            facts,
+            frozenset(image.file_name for image in truth.images),
         )
 
     def write(self, path: Path) -> None:
@@ -58,7 +63,7 @@ class ScoreCard:
         seed, settings, cost, weights = self.facts
         contents = dict(format_version=FORMAT_VERSION, data=self.data, seed=seed, weights=weights)
         contents |= cost._asdict() | dict(settings=settings, class_ap=self.class_ap)
-        contents |= self.resampled._asdict() | dict(ap=ap)
+        contents |= self.resampled._asdict() | dict(ap=ap, names=sorted(self.names))
         with replacing(path) as file:
             file.write(json.dumps(contents).encode() + b"\n")
 
@@ -68,12 +73,14 @@ class ScoreCard:
         try:
             if saved["format_version"] > FORMAT_VERSION:
                 raise InputError(f"{path} was written by a later swin_det. Upgrade swin_det.")
-            ap = {kind: _estimate(**each) for kind, each in saved["ap"].items()}
+            images = saved.get("labelled_images") or int(str(saved["data"]).split()[0])
+            ap = {kind: _estimate(images=images, **each) for kind, each in saved["ap"].items()}
             cost = Cost(saved["parameters"], saved["multiply_adds"])
             return cls(
                 data=str(saved["data"]),
-                resampled=Resampled(saved["images"], saved["labels"], ap),
+                resampled=Resampled(saved["images"], saved["labels"], images, ap),
                 class_ap={kind: dict(each) for kind, each in saved["class_ap"].items()},
+                names=frozenset(saved.get("names", ())),
                 facts=RunFacts(saved["seed"], dict(saved["settings"]), cost, saved.get("weights")),
             )
         except InputError:
@@ -88,5 +95,5 @@ def _as_json(values: np.ndarray) -> list[float | None]:
     return [None if np.isnan(value) else round(value, _DECIMALS) for value in values.tolist()]
 
 
-def _estimate(value: float, resampled: list[float | None]) -> Estimate:
-    return Estimate(float(value), np.array(resampled, float).reshape(RESAMPLES))
+def _estimate(value: float, resampled: list[float | None], images: int) -> Estimate:
+    return Estimate(float(value), np.array(resampled, float).reshape(RESAMPLES), images)

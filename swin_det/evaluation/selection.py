@@ -3,14 +3,24 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from swin_det.choices import RunRecord
-from swin_det.data.labels.annotations import Annotations
+from swin_det.data.labels.division import Division, Rule
+from swin_det.data.labels.earlier_holdout import Part, fingerprint
 from swin_det.data.labels.formats import coco, format_of, role_of_file
-from swin_det.data.labels.holdout import can_divide, fingerprint
 from swin_det.data.labels.identity import Identity
 from swin_det.data.labels.image_records import Leniency
 from swin_det.data.labels.problems import refuse_errors
+from swin_det.data.labels.seen import Seen
 from swin_det.data.labels.source import Source
-from swin_det.data.labels.splits import Location, Phase, Split, files_of, read_splits, warnings_of
+from swin_det.data.labels.splits import (
+    Files,
+    Location,
+    Phase,
+    Split,
+    files_of,
+    read_files,
+    warnings_of,
+)
+from swin_det.errors import InputError
 from swin_det.log import Notes
 
 _TITLES = dict(train="Training", val="Validation", test="Test data")
@@ -19,38 +29,116 @@ _TITLES = dict(train="Training", val="Validation", test="Test data")
 def select_split(
     source: Source, name: str | None, record: RunRecord | None, leniency: Leniency, notes: Notes
 ) -> Split:
-    """Return the labels that the data flags and `--split` name. Of a file that training divided,
-    those are the held-out ones, or the others for `--split train`.
+    """Return the images to score of those that the data flags and `--split` name.
 
-    `record` is that of the weights. A results file has none, and needs no images.
+    `record` is that of the weights. It is None for a results file whose model is not known, which
+    is scored on what a new run would validate on.
     """
-    location, is_only_split = source.for_testing(name)
-    if location.part and not location.sets and record and record.hold_out:
-        location = location._replace(covers_classes=record.hold_out.covers_classes)
-    split = read_split(source, location, leniency, notes, needs_images=record is not None)
-    if (
-        name != "train"
-        and not location.sets
-        and (held_out := _held_out(split, record, is_only_split))
-    ):
-        counts = f"{len(held_out.annotations.images)} of its {len(split.whole_file.images)} images"
-        notes.info(
-            f"{location.file} is divided, so the {counts} that training holds out are scored."
-        )
-        return held_out
-    if is_only_split:
-        notes.warn(f"All images of {location.file} are scored, even any that were trained on.")
+    place, is_only_split = source.for_testing(name)
+    files = read_labels(place, leniency, needs_images=record is not None)
+    split = choose_images(place, files, name, record, notes, is_only_split)
+    if place.sets or format_of(place.file) is not coco:  # else it names all that it has
+        account_for_files(source, [split], notes)
     return split
 
 
-def read_split(
-    source: Source, location: Location, leniency: Leniency, notes: Notes, needs_images: bool
+def read_labels(place: Location, leniency: Leniency, needs_images: bool) -> Files:
+    """Read a place's files. Without `needs_images`, a COCO file may lack them."""
+    try:
+        return read_files([place], leniency)
+    except InputError:
+        if needs_images or place.sets:
+            raise
+        return read_files([place], leniency, needs_images=False)
+
+
+def choose_images(
+    place: Location,
+    files: Files,
+    name: str | None,
+    record: RunRecord | None,
+    notes: Notes,
+    is_only_split: bool = False,
 ) -> Split:
-    """Read one of the source's splits, and say which of its files are unused."""
-    names_all_it_has = format_of(location.file) is coco and not location.sets
-    (split,) = read_splits([location], leniency, needs_images or not names_all_it_has)
-    if not names_all_it_has:
-        account_for_files(source, [split], notes)
+    """Return a place's images that the weights have not seen, or for `--split train` the training
+    images. A set's only file is divided if training divided it, and else scored whole."""
+    if record and record.is_of_earlier_format:
+        return _as_in_earlier_formats(place, files, name, record, notes, is_only_split)
+    rule = Rule(seen := (record and record.seen) or Seen())
+    if name == "train":
+        return Division([place], [], files, rule).split(place, "train")
+    if record and record.seen is None:
+        notes.info("The weights do not record their training images, so none can be left out.")
+    division = Division([], [place], files, rule)
+    split = division.split(place, "val")
+    is_named = role_of_file(place.file) in ("val", "test")
+    if is_only_split and (division.knows_both_sides or (record is None and not is_named)):
+        parts = Division([], [held := place._replace(part="val", covers_classes=True)], files, rule)
+        if (held_out := parts.split(held, "val")).annotations.images:
+            division, split = parts, held_out
+            notes.info(_describe_hold_out(split))
+    if is_only_split and not (split.location.part or seen.contents):
+        notes.warn(f"All images of {place.file} are scored, even any that were trained on.")
+    notes.warn(*map(str, division.problems))
+    if not split.annotations.images:
+        raise InputError(
+            f"No image of {place.file} is left to score: the weights were trained on them, or "
+            "their labels are unedited predictions. Give other data, or --split train to score "
+            "training images."
+        )
+    return split
+
+
+def _describe_hold_out(split: Split) -> str:
+    counts = f"{len(split.annotations.images)} of its {len(split.whole_file.images)} images"
+    return f"{split.location.file} is divided, so the {counts} that training holds out are scored."
+
+
+def as_divided(place: Location, record: RunRecord | None) -> Location:
+    """Return the place as a run of format 1 or 2 divided it."""
+    if record and record.hold_out and place.part and not place.sets:
+        return place._replace(covers_classes=record.hold_out.covers_classes)
+    return place
+
+
+def was_trained_on(training: Split, record: RunRecord) -> bool:
+    """Return whether these are the training images of a run of format 1 or 2."""
+    if record.trained_on:
+        return record.trained_on.has_same_images(Identity.of([training.annotations]))
+    return bool(record.hold_out and record.hold_out.fingerprint == fingerprint(training.whole_file))
+
+
+def _as_in_earlier_formats(
+    place: Location,
+    files: Files,
+    name: str | None,
+    record: RunRecord,
+    notes: Notes,
+    is_only_split: bool,
+) -> Split:
+    def part_of(place: Location, side: Part) -> Split:
+        place = as_divided(place, record)
+        roles = ([place], []) if side == "train" else ([], [place])
+        return Division(*roles, files, Rule(seen=None)).split(place, side)
+
+    if name == "train":
+        return part_of(place, "train")
+    if record.hold_out and not place.sets:
+        is_same_file = record.hold_out.fingerprint == fingerprint(files[place[:2]])
+        # Another set may have the same names, such as 0001.jpg and so on.
+        if is_same_file and was_trained_on(part_of(place._replace(part="train"), "train"), record):
+            notes.info(_describe_hold_out(split := part_of(place._replace(part="val"), "val")))
+            return split
+        if place.part and not is_same_file:
+            raise InputError(
+                f"{place.file} has changed since training, and this checkpoint's format does not "
+                "list the images that were held out. Give unseen images with --data DIR."
+            )
+    if is_only_split:
+        notes.warn(f"All images of {place.file} are scored, even any that were trained on.")
+    split = part_of(place, "val")
+    if record.trained_on and was_trained_on(split, record):
+        notes.warn(f"The checkpoint was trained on the images of {place.file}.")
     return split
 
 
@@ -71,29 +159,3 @@ def describe_data(source: Source, splits: Mapping[Phase, Sequence[Split]], notes
         notes.info(*(f"{labels.path}: {note}" for note in labels.notes))
     for phase, each in splits.items():
         notes.info(*(f"{_TITLES[phase]}: {split}." for split in each))
-
-
-def describe_overlap(split: Split, record: RunRecord) -> str | None:
-    if _was_trained_on(split.annotations, record):
-        return f"The checkpoint was trained on the images of {split.location.file}."
-    return None
-
-
-def _held_out(split: Split, record: RunRecord | None, is_only_split: bool) -> Split | None:
-    if record is None:  # a file that is named as a validation or test split stays whole
-        is_named = role_of_file(split.location.file) in ("val", "test")
-        is_divided = is_only_split and not is_named and can_divide(split.whole_file)
-        return split.held_out(covers_classes=True) if is_divided else None
-    if not record.hold_out or record.hold_out.fingerprint != fingerprint(split.whole_file):
-        return None
-    held_out = split.held_out(record.hold_out.covers_classes)
-    if record.trained_on is None:
-        return held_out
-    # Another set may have the same names, such as 0001.jpg and so on.
-    others = {image.id for image in split.annotations.images}
-    others -= {image.id for image in held_out.annotations.images}
-    return held_out if _was_trained_on(split.whole_file.only(others), record) else None
-
-
-def _was_trained_on(labels: Annotations, record: RunRecord) -> bool:
-    return bool(record.trained_on and record.trained_on.has_same_images(Identity.of([labels])))

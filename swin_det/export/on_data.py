@@ -15,7 +15,6 @@ from swin_det.data.geometry.objects import Annotation
 from swin_det.data.labels.annotations import Annotations
 from swin_det.data.labels.image_records import Leniency
 from swin_det.data.labels.source import DataFlag, DataSource, source_of
-from swin_det.data.labels.splits import read_splits
 from swin_det.devices import describe_processor
 from swin_det.evaluation.bootstrap import resample
 from swin_det.evaluation.coco import KINDS
@@ -47,7 +46,7 @@ def read_data(data: DataFlag, saved: SavedModel) -> Data:
         Notes(),
     )
     validation = select_split(source, None, saved.record, leniency, notes)
-    (training,) = read_splits([source.for_training()[0]], leniency)
+    training = select_split(source, "train", saved.record, leniency, Notes())
     notes.log()
     return Data(training.annotations, validation.annotations)
 

@@ -150,6 +150,7 @@ def _metadata(saved: SavedModel, part: str) -> dict[str, Any]:
         mask_threshold=settings["mask_thr_binary"] if has_masks(model) else None,
         max_detections=max_detections_of(saved.settings),
         raw_channels=saved.reader.channels if saved.reader.is_raw else None,
+        seen=saved.record.seen and saved.record.seen.to_text(),
         hold_out=saved.record.hold_out,
         trained_on=saved.record.trained_on,
     )

@@ -12,6 +12,7 @@ from swin_det.data.geometry.cropped_mask import CroppedMask
 from swin_det.data.geometry.objects import Detection
 from swin_det.data.geometry.pasting import masks_in_boxes
 from swin_det.data.labels.identity import Identity
+from swin_det.data.labels.seen import Seen
 from swin_det.errors import InputError
 from swin_det.inference.base import Options, Predictor, finite, within_limit
 from swin_det.inference.detections import Detections
@@ -97,6 +98,7 @@ def _record_in(facts: dict[str, Any]) -> RunRecord:
     return RunRecord(
         hold_out=HoldOut(*hold_out) if hold_out else None,
         trained_on=Identity(*identity) if identity else None,
+        seen=Seen.from_text(facts["seen"]) if facts.get("seen") else None,
         tile=facts.get("tile"),
     )
 

@@ -74,7 +74,7 @@ def predict(
     with (
         WorkFolder(out).locked(),
         _interrupting_on_sigterm(),
-        writing_results(out) as results,
+        writing_results(out, model.record.seen) as results,
         saving_labels(out, save, model.classes, category_ids) as sets,
         progress_bar(len(media), "image") as bar,
     ):

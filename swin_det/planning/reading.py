@@ -1,6 +1,7 @@
 """Read the labels that a command's flags and config name, once, and say what they hold."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, cast
 
@@ -10,55 +11,146 @@ from swin_det.choices import Plan, Request, RunRecord
 from swin_det.config.apply import apply
 from swin_det.config.data import locations_of
 from swin_det.config.pixels import takes_raw_files
+from swin_det.data.labels.annotations import Annotations, inspect_annotations
+from swin_det.data.labels.division import Division, Rule
+from swin_det.data.labels.earlier_holdout import too_few_images
 from swin_det.data.labels.formats.folders import on_disk
 from swin_det.data.labels.identity import Identity
 from swin_det.data.labels.image_records import Leniency
+from swin_det.data.labels.problems import describe
+from swin_det.data.labels.seen import Seen
 from swin_det.data.labels.source import Source
-from swin_det.data.labels.splits import (
-    Location,
-    Phase,
-    RunData,
-    Split,
-    read_splits,
-)
+from swin_det.data.labels.splits import Files, Location, Phase, RunData, Split, read_files
 from swin_det.data.media.images import find_range
 from swin_det.errors import InputError
 from swin_det.evaluation.selection import (
     account_for_files,
+    as_divided,
+    choose_images,
     describe_data,
-    describe_overlap,
     select_split,
+    was_trained_on,
 )
 from swin_det.log import Notes
 from swin_det.weights.checkpoint import Checkpoint
 
 
 def read_training_data(
-    cfg: Config, request: Request, source: Source, resumed: RunRecord | None = None
+    cfg: Config,
+    request: Request,
+    source: Source,
+    checkpoint: Checkpoint | None = None,
+    resumes: bool = False,
 ) -> RunData:
-    """Read the training and validation labels. A resumed run divides a file as it did before."""
-    locations: dict[Phase, Location] = {}
+    """Read the training and validation labels. The images that the checkpoint knows, which the run
+    starts from or resumes, keep their sides."""
+    record = checkpoint.record if checkpoint else RunRecord()
+    given: dict[Phase, Location] = {}
     if source:
-        training, validation = source.for_training()
-        if training.part and resumed and resumed.hold_out and not resumed.hold_out.covers_classes:
-            training = training._replace(covers_classes=False)
-            validation = validation._replace(covers_classes=False)
-        locations = {"train": training, "val": validation, "test": validation}
-    draft = _draft(cfg, request, locations)
+        training, validation = (
+            as_divided(place, record if resumes else None) for place in source.for_training()
+        )
+        given = {"train": training, "val": validation, "test": validation}
+    draft, notes = _draft(cfg, request, given), Notes()
     leniency = Leniency(source.skip_missing, takes_raw_files(draft))
-    given = dict(zip(locations, read_splits(locations.values(), leniency), strict=True))
-    notes = Notes()
-    if given:
-        account_for_files(source, given.values(), notes)
-    if given and not (labels := given["train"].whole_file).instances:
-        raise InputError(f"{labels.path} has no annotations to train on. Export it with labels.")
+    places = _places_in(draft, ("train", "val"))
+    files = read_files([*given.values(), *places["train"], *places["val"]], leniency)
+    if not places["train"]:  # the data is not ours to divide
+        splits: dict[Phase, list[Split]] = {"train": []}
+        splits["val"] = [
+            choose_images(place, files, None, record, notes) for place in places["val"]
+        ]
+        describe_data(source, splits, notes)
+        return RunData(splits, _as_given(given, files, source, notes, {}), notes, source.folders)
 
-    data = _read(draft, ("train", "val"), source, given, leniency, notes)
-    if not (training_labels := data.training_labels):
-        return data
-    images = [image for labels in training_labels for image in labels.images]
-    value_range = None if leniency.extra_bands else find_range(images)
-    return replace(data, identity=Identity.of(training_labels), value_range=value_range)
+    validates = draft.get("val_dataloader") is not None
+    seen = record.seen if resumes else _seen_by(checkpoint, given, leniency, notes)
+    apart = list(_test_labels(source))
+    division = Division(
+        places["train"], places["val"], files, Rule(seen, resumes, validates), apart
+    )
+    splits = {phase: [division.split(place, phase) for place in places[phase]] for phase in places}
+    known = {split.location: split for each in splits.values() for split in each}
+    data = RunData(splits, _as_given(given, files, source, notes, known), notes, source.folders)
+    for split in splits["val"]:
+        is_new = not (
+            resumes or division.knows_some or any(i.is_predicted for i in split.whole_file.images)
+        )
+        if split.location.part and is_new and not split.annotations.images:
+            raise too_few_images(split.whole_file)
+    if not any(labels.images for labels in data.training_labels):
+        raise InputError(f"No image is left to train on.\n{describe(division.problems)}")
+    notes.warn(*map(str, division.problems))
+    describe_data(source, splits, notes)
+
+    images = [image for labels in data.training_labels for image in labels.images]
+    return replace(
+        data,
+        seen=None if seen is None else division.seen_after_training(seen),
+        listing=_listing(division, splits) if seen is not None else None,
+        identity=Identity.of(data.training_labels),
+        value_range=None if leniency.extra_bands else find_range(images),
+    )
+
+
+def _as_given(
+    given: dict[Phase, Location],
+    files: Files,
+    source: Source,
+    notes: Notes,
+    known: dict[Location, Split],
+) -> dict[Phase, Split]:
+    """Return the splits that the flags name, which --cfg-options may have replaced with others."""
+    splits = {
+        phase: known.get(place)
+        or Division([place], [], files, Rule(holds_out=False)).split(place, "train")
+        for phase, place in given.items()
+    }
+    if splits:
+        account_for_files(source, splits.values(), notes)
+        if not (labels := splits["train"].whole_file).instances:
+            raise InputError(
+                f"{labels.path} has no annotations to train on. Export it with labels."
+            )
+    return splits
+
+
+def _listing(division: Division, splits: dict[Phase, list[Split]]) -> dict[str, list[str]] | None:
+    """Return the contents of `split.json`, unless the label files say it all."""
+    listing = {f"left_out_of_{side}": division.left_out(side) for side in ("train", "val")}
+    if not (any(listing.values()) or any(split.location.part for split in splits["train"])):
+        return None
+    for phase, each in splits.items():
+        listing[phase] = [image.file_name for split in each for image in split.annotations.images]
+    return listing
+
+
+def _seen_by(
+    start: Checkpoint | None, given: dict[Phase, Location], leniency: Leniency, notes: Notes
+) -> Seen:
+    """Return the images that the weights to start from know. For formats 1 and 2, those are worked
+    out from their run's data, if that is still as it was."""
+    record = start.record if start else RunRecord()
+    if start is None or not record.is_of_earlier_format:
+        return record.seen or Seen()
+    pairs = list(
+        zip(locations_of(start.config, "train"), locations_of(start.config, "val"), strict=False)
+    )
+    if given:
+        pairs += [(given["train"], given["val"]), *given["train"].sets]
+    for pair in pairs:
+        with suppress(InputError):
+            training, validation = (as_divided(place, record) for place in pair)
+            files = read_files([training, validation], leniency)
+            division = Division([training], [validation], files, Rule(seen=None))
+            if was_trained_on(division.split(training, "train"), record):
+                return division.seen_after_training(Seen())
+    notes.warn(
+        f"{start.source} is of a format that lists no images, and its data has changed or is not "
+        "here. If any of the validation images were among its training images, the scores are "
+        "too high."
+    )
+    return Seen()
 
 
 def read_test_data(
@@ -68,14 +160,19 @@ def read_test_data(
     that says where `--split train` and `--split test` lie."""
     notes, given, record = Notes(), dict[Phase, Split](), checkpoint.record
     leniency = Leniency(source.skip_missing, takes_raw_files(_draft(cfg, request, {})))
+
+    def chosen(place: Location) -> Split:
+        return choose_images(place, read_files([place], leniency), request.split, record, notes)
+
     if source:
         given["test"] = select_split(source, request.split, record, leniency, notes)
     elif request.split in ("train", "test"):
-        (given["test"],) = read_splits([_stated_split(stated, request.split)], leniency)
+        given["test"] = chosen(_stated_split(stated, request.split))
+    known = {split.location: split for split in given.values()}
     draft = _draft(cfg, request, {phase: split.location for phase, split in given.items()})
-    data = _read(draft, ("test",), source, given, leniency, notes)
-    notes.warn(*(describe_overlap(split, record) for split in data.splits["test"]))
-    return data
+    splits = [known.get(place) or chosen(place) for place in _places_in(draft, ["test"])["test"]]
+    describe_data(source, {"test": splits}, notes)
+    return RunData({"test": splits}, given, notes)
 
 
 def _draft(cfg: Config, request: Request, locations: dict[Phase, Location]) -> Config:
@@ -95,15 +192,8 @@ def _stated_split(config: Any, split: str) -> Location:
     return places[0]
 
 
-def _read(
-    draft: Config,
-    phases: Iterable[Phase],
-    source: Source,
-    given: dict[Phase, Split],
-    leniency: Leniency,
-    notes: Notes,
-) -> RunData:
-    """Read what the draft names: the flags' data, unless `--cfg-options` names other files."""
+def _places_in(draft: Config, phases: Iterable[Phase]) -> dict[Phase, list[Location]]:
+    """Return what the draft names: the flags' data, unless `--cfg-options` names other files."""
     locations = {phase: locations_of(draft, phase) for phase in phases}
     for phase, places in locations.items():
         for file, image_folder, *_ in places:
@@ -113,10 +203,12 @@ def _read(
                     f"{image_folder}/. Put them there, give another folder with --data DIR, or try "
                     "`swin-det demo` (`make demo`), which needs no data."
                 )
-    known = {split.location: split for split in given.values()}
-    unread = [place for places in locations.values() for place in places if place not in known]
-    known |= zip(unread, read_splits(unread, leniency), strict=True)
-    splits = {phase: [known[place] for place in places] for phase, places in locations.items()}
+    return locations
 
-    describe_data(source, splits, notes)
-    return RunData(splits, given, notes, source.folders)
+
+def _test_labels(source: Source) -> Iterator[Annotations]:
+    """Yield what can be read of the sets' test splits. Their faults are for `test` to name."""
+    for place in source.test_splits():
+        with suppress(InputError):
+            labels = inspect_annotations(*place[:2], Leniency(skip_missing=True, extra_bands=True))
+            yield labels.only({image.id for image in labels.images if image.path})

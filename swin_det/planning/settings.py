@@ -26,7 +26,7 @@ _TRAINING_PARTS = (
     "auto_scale_lr",
 )
 _OF_THE_MACHINE = {"num_workers", "persistent_workers", "pin_memory", "fused", "_scope_"}
-_PLACES = {"ann_file", "data_root", "data_prefix", "sets", "part", "covers_classes"}
+_PLACES = {"ann_file", "data_root", "data_prefix", "sets", "part", "covers_classes", "split_file"}
 _DIGEST_DIGITS = 4
 
 

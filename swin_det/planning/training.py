@@ -22,7 +22,7 @@ from swin_det.config.runtime import (
 from swin_det.config_dicts import datasets_of, type_name
 from swin_det.constants import COCO_MAX_DETECTIONS
 from swin_det.data.geometry import tiles
-from swin_det.data.labels.holdout import fingerprint
+from swin_det.data.labels.earlier_holdout import fingerprint
 from swin_det.data.labels.splits import RunData
 from swin_det.data.labels.summary import small_objects_note
 from swin_det.data.media import bit_depth
@@ -32,6 +32,7 @@ from swin_det.log import Notes
 from swin_det.planning import earlier_lite
 from swin_det.planning.starting import choose_start, misfit_error
 from swin_det.weights.checkpoint import Checkpoint
+from swin_det.work_folder import BEST
 
 _DETECTION_LIMITS = [
     f"model.test_cfg.{key}" for key in ("rcnn.max_per_img", "max_per_img", "max_per_image")
@@ -122,10 +123,19 @@ def _with_data(cfg: Config, plan: Plan, data: RunData, notes: Notes) -> Plan:
     if not data.splits["train"]:
         return plan
     first, hold_out = data.splits["train"][0], None
-    if first.location.part is not None and not first.location.sets:
+    if data.seen is None and first.location.part is not None and not first.location.sets:
         hold_out = HoldOut(fingerprint(first.whole_file), first.location.covers_classes)
     ids = tuple((name, key) for key, name in first.annotations.categories.items())
-    return plan.recording(category_ids=ids, hold_out=hold_out, trained_on=data.identity)
+    plan = replace(plan, lists_split=data.listing is not None)
+    if data.splits["val"] and not any(split.annotations.images for split in data.splits["val"]):
+        plan = plan.editing(runtime.drop_validation)
+        notes.warn(
+            "No labelled image is left that the weights have not seen, so this run has no "
+            f"validation and no {BEST}. Label more images to get scores."
+        )
+    return plan.recording(
+        category_ids=ids, seen=data.seen, hold_out=hold_out, trained_on=data.identity
+    )
 
 
 def _with_checkpoint(cfg: Config, plan: Plan, checkpoint: Checkpoint, notes: Notes) -> Plan:

@@ -14,9 +14,9 @@ from mmengine.logging import print_log
 from swin_det.data.geometry.masks import outline_of
 from swin_det.data.geometry.objects import Annotation
 from swin_det.data.labels.annotations import Annotations, read_annotations
-from swin_det.data.labels.holdout import Part, divide
+from swin_det.data.labels.configured import listed_part, read_part, read_union
+from swin_det.data.labels.earlier_holdout import Part
 from swin_det.data.labels.overlap import unknown_classes
-from swin_det.data.labels.splits import read_joined
 from swin_det.data.media.bit_depth import ValueRange
 from swin_det.data.media.images import ImageRecord, read_image
 from swin_det.data.values import Id
@@ -80,9 +80,9 @@ def _how_to_read(info: dict[str, Any]) -> tuple[Path, bool, Any]:
 @DATASETS.register_module()
 class NamedCocoDataset(CocoDataset):
     """Labels follow the names in `metainfo["classes"]`; mmdet's follow the order of the file.
-    `part` takes the "train" or the "val" images of a file that serves for both, divided as
-    `covers_classes` says, or of the `sets` that a repeated `--data` joined, which take the file's
-    place. `annotations` is that part, where the caller has read it already.
+    `part` takes the "train" or the "val" images of a file that serves for both, or of the `sets`
+    that a repeated `--data` joined. A run's `split_file` lists them; without one, they follow from
+    their names and `covers_classes`. `annotations` is that part, if it has been read already.
     `value_range` scales images of over 8 bits. With `tile`, training takes crops of that side, and
     testing gives whole images as RGB bytes, which the predictor cuts up. `whole_images` gives
     them so without tiles, for test-time augmentation."""
@@ -98,22 +98,29 @@ class NamedCocoDataset(CocoDataset):
         tile: int | None = None,
         sets: Sequence[Any] | None = None,
         whole_images: bool = False,
+        split_file: str | None = None,
         **options: Any,
     ) -> None:
         self._part, self._annotations = part, annotations
         self._value_range, self._tile, self._whole_images = value_range, tile, whole_images
         self._covers_classes, self._sets = bool(covers_classes), sets
+        self._split_file = split_file
         self._largest_size = largest_size(pipeline)
         super().__init__(*args, pipeline=with_our_loader(pipeline), **options)
 
     def _read(self) -> Annotations:
         if self._sets:
-            return read_joined(self._sets, self._part)
+            return read_union(self._sets, self._split_file, self._part)
         # Without a folder of its own on this machine, an image's name is taken as it stands.
         folder = self.data_prefix.get("img")
         root = Path(folder) if folder and not self.backend_args else None
         whole_file = read_annotations(Path(self.ann_file), root)
-        return divide(whole_file, self._covers_classes)[self._part] if self._part else whole_file
+        if self._part:
+            return read_part(whole_file, self._split_file, self._part, self._covers_classes)
+        if self._split_file:
+            key = f"left_out_of_{'val' if self.test_mode else 'train'}"
+            return listed_part(whole_file, self._split_file, key, is_excluded=True)
+        return whole_file
 
     def load_data_list(self) -> list[dict[str, Any]]:
         # Not kept: each data worker would get a copy.

@@ -12,7 +12,7 @@ from mmengine.logging import print_log
 
 from swin_det.data.geometry.objects import Annotation
 from swin_det.data.labels.annotations import Annotations, read_annotations
-from swin_det.data.labels.splits import read_joined
+from swin_det.data.labels.configured import read_union
 from swin_det.data.values import Record
 from swin_det.evaluation import coco
 from swin_det.evaluation.coco import BY_CLASS, FIGURES, KINDS, Evaluation, Metrics
@@ -44,8 +44,8 @@ class NamedCocoMetric(CocoMetric):
     """Matches classes by name, as `NamedCocoDataset` does, scores no detections as 0, and gives
     None for a figure that has no labels. `photos` is the image folder, for sizes and pictures.
     `annotations` is the file's contents, where the caller has read it already. With
-    `shares_loader`, it leaves the images of other files to their own metrics. `sets` is as in
-    `NamedCocoDataset`."""
+    `shares_loader`, it leaves the images of other files to their own metrics. `sets` and
+    `split_file` are as in `NamedCocoDataset`."""
 
     metrics: list[str]
     iou_thrs: np.ndarray
@@ -61,6 +61,7 @@ class NamedCocoMetric(CocoMetric):
         annotations: Annotations | None = None,
         shares_loader: bool = False,
         sets: Sequence[Any] | None = None,
+        split_file: str | None = None,
         **options: Any,
     ) -> None:
         # "gpu" gathers through the process group; "cpu" needs a folder that all machines share.
@@ -69,7 +70,7 @@ class NamedCocoMetric(CocoMetric):
         self._scorer, self._limit, self._shares_loader = scorer, max_detections, shares_loader
         image_folder = Path(photos) if photos else None
         if sets and annotations is None:
-            annotations = read_joined(sets)
+            annotations = read_union(sets, split_file)
         self._annotations = annotations or read_annotations(Path(ann_file), image_folder)
         self._told = Notes()
         self._coco_api = COCO()  # or mmdet would look for the truth in each sample

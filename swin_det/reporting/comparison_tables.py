@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from swin_det.evaluation.bootstrap import FEWEST_IMAGES
 from swin_det.evaluation.tables import Table, interval_text
 
 Records = Sequence[Mapping[str, Any]]
@@ -21,6 +22,8 @@ def reading_tables(records: Records) -> list[Table]:
 
 def footnotes(records: Records) -> list[str]:
     notes = ["Brackets hold 95% intervals, from resampling the images."]
+    if any(tuple(record["box_interval"] or ()) == (0, 1) for record in records):
+        notes.append(f"Fewer than {FEWEST_IMAGES} labelled images say too little to narrow them.")
     if len(records) > 1:
         notes.append(
             "A difference is from the first row. If its interval holds 0, it may be chance."

@@ -11,6 +11,11 @@ import yaml
 from swin_det.data.geometry.masks import outline_of
 from swin_det.data.geometry.objects import Annotation
 from swin_det.data.geometry.outlines import joined
+from swin_det.data.labels.annotations import inspect_annotations
+from swin_det.data.labels.copies import entries_of
+from swin_det.data.labels.formats import marks
+from swin_det.data.labels.formats.folders import selected
+from swin_det.data.labels.holdout import hold_out
 from swin_det.data.values import Id, Record
 from swin_det.files import replacing
 from swin_det.reporting.text_formats import csv_table
@@ -57,7 +62,7 @@ class CocoWriter(Writer):
 
     def add(self, image: Labelled) -> None:
         key, size = len(self._images) + 1, dict(width=image.width, height=image.height)
-        self._images.append(dict(id=key, file_name=image.name, **size))
+        first = len(self._records)
         for item in image.objects:
             ids = dict(
                 id=len(self._records) + 1,
@@ -68,6 +73,8 @@ class CocoWriter(Writer):
             area = item.area or round(item.bbox[2] * item.bbox[3], 2)
             shape = dict(bbox=item.bbox, segmentation=polygons, area=area, iscrowd=0)
             self._records.append(ids | shape | dict(score=item.score))
+        mark = {marks.KEY: marks.mark_of_records(self._records[first:])}
+        self._images.append(dict(id=key, file_name=image.name, **size, **mark))
 
     def finish(self) -> None:
         names = [
@@ -89,10 +96,28 @@ class YoloWriter(Writer):
                 points = joined(_polygons(item) or [np.reshape(outline_of(item.bbox), (4, 2))])
             normalised = (points / (image.width, image.height)).clip(0, 1).ravel()
             lines.append(f"{item.category_id} {' '.join(f'{n:.6f}' for n in normalised)}\n")
-        self._write(f"labels/{Path(image.name).stem}.txt", "".join(lines))
+        name, text = f"{Path(image.name).stem}.txt", "".join(lines)
+        self._write(f"labels/{name}", text)
+        self._records.append(marks.mark_of_text(name, text))
 
     def finish(self) -> None:
-        settings = dict(train="images", val="images", nc=len(self._classes), names=[*self._classes])
+        """Other trainers need a validation split, so a fifth is held out as `train` would."""
+        self._write_settings(train="images")
+        entries = entries_of(
+            inspect_annotations(selected(self.path / "data.yaml", "train")), "train"
+        )
+        held_out = hold_out(entries, {})
+        sides = dict(
+            train=[e for e in entries if e not in held_out],
+            val=[e for e in entries if e in held_out],
+        )
+        for side, each in sides.items():
+            self._write(f"{side}.txt", "".join(f"./images/{e.image.file_name}\n" for e in each))
+        self._write_settings(train="train.txt", val="val.txt" if held_out else None)
+        self._write(marks.YOLO_MARKS, "".join(f"{mark}\n" for mark in self._records))
+
+    def _write_settings(self, **splits: str | None) -> None:
+        settings = dict(splits, nc=len(self._classes), names=[*self._classes])
         self._write("data.yaml", yaml.safe_dump(settings, sort_keys=False))
 
 
@@ -113,6 +138,7 @@ class LabelmeWriter(Writer):
             shapes += [shape | dict(points=part.tolist()) for part in _rounded(parts)]
         contents: Record = dict(version="5.0.1", flags={}, shapes=shapes, imagePath=image.name)
         contents |= dict(imageData=None, imageHeight=image.height, imageWidth=image.width)
+        contents[marks.KEY] = marks.mark_of_records(shapes)
         self._write(f"{Path(image.name).stem}.json", json.dumps(contents))
 
 

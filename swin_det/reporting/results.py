@@ -9,6 +9,7 @@ from PIL import Image
 
 from swin_det.data.media.bit_depth import ValueRange
 from swin_det.errors import some_of
+from swin_det.evaluation.bootstrap import FEWEST_IMAGES
 from swin_det.evaluation.coco import KINDS, Evaluation, Metrics
 from swin_det.evaluation.error_types import break_down
 from swin_det.evaluation.score_card import RunFacts, ScoreCard
@@ -85,6 +86,10 @@ class Results:
             ]
             images = len(evaluation.truth.images)
             summary.append(f"With 95% intervals over its {images} images: {', '.join(figures)}.")
+            if card.resampled.labelled_images < FEWEST_IMAGES:
+                summary.append(
+                    f"Fewer than {FEWEST_IMAGES} labelled images say too little to narrow them."
+                )
         if breakdown := break_down(evaluation):
             write_mistakes(evaluation, breakdown.errors, staging / MISTAKES)
             summary.append(

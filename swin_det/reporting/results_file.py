@@ -7,10 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from swin_det.data.labels.seen import Seen
 from swin_det.data.values import Record
-from swin_det.files import writing_to
+from swin_det.files import replacing, writing_to
 from swin_det.log import logger
-from swin_det.work_folder import PREDICTIONS, keep_unfinished, rename_earlier
+from swin_det.work_folder import PREDICTIONS, SEEN, keep_unfinished, rename_earlier
 
 _END = b"\n]\n"
 
@@ -47,8 +48,9 @@ class ResultsFile:
 
 
 @contextmanager
-def writing_results(folder: Path) -> Iterator[ResultsFile]:
-    """An earlier file is renamed. With no image done, it stays as it is."""
+def writing_results(folder: Path, seen: Seen | None = None) -> Iterator[ResultsFile]:
+    """An earlier file is renamed. With no image done, it stays as it is. `seen` is kept beside
+    the results, so that `eval` can leave out what their model was trained on."""
     path, partial = folder / PREDICTIONS, folder / f"{PREDICTIONS}.partial"
     with writing_to(path):
         if partial.is_file() and partial.stat().st_size > len(b"[" + _END):  # from a killed run
@@ -64,7 +66,11 @@ def writing_results(folder: Path) -> Iterator[ResultsFile]:
                 os.fsync(file.fileno())
                 file.close()
                 rename_earlier(path)
+                (folder / SEEN).unlink(missing_ok=True)
                 partial.replace(path)
+                if seen is not None and is_complete:
+                    with replacing(folder / SEEN, is_durable=False) as beside:
+                        beside.write(seen.to_text().encode())
                 if not is_complete:
                     logger.info(f"{path} has the results of the first {results.images} images.")
             else:

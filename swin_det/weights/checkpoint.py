@@ -24,7 +24,7 @@ from swin_det.weights.sources import local_file
 from swin_det.weights.zoo import Published, find_published
 
 FORMAT_KEY = "format_version"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 RUN_KEY, THRESHOLD_KEY = "run", "score_threshold"
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")  # of DDP and torch.compile
 
@@ -64,7 +64,7 @@ class Checkpoint:
             if RUN_KEY in self.meta and "cfg_dict" in self.meta:
                 return RunRecord.from_saved(self.meta[RUN_KEY])
             return record_in(self.config) if "cfg_dict" in self.meta else RunRecord()
-        except (AttributeError, KeyError, TypeError) as error:
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise InputError(
                 f"{self.source} has a damaged record of its run: {error!r}."
             ) from error

@@ -12,9 +12,8 @@ import pytest
 from swin_det import InputError
 from swin_det.cli.main import main
 from swin_det.data.labels.source import DataSource
-from swin_det.data.labels.splits import read_splits
 from swin_det.data.media.images import read_image
-from tests.datasets import folder_of
+from tests.datasets import folder_of, read_splits
 from tests.label_files import BOX, CAT, ONE_CAT, Checked, labelme, voc
 
 SPLITS = dict(train="abcd", val="ef")

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from swin_det import InputError, evaluate, train
 from swin_det.cli.main import main
 from swin_det.data.labels.source import DataSource, source_of
-from swin_det.data.labels.splits import read_splits, warnings_of
-from tests.datasets import folder_of
+from swin_det.data.labels.splits import warnings_of
+from tests.datasets import folder_of, read_splits
 from tests.label_files import BOX, CAT, voc
 from tests.predictions import run
 from tests.runs import Planned
@@ -89,10 +89,7 @@ def test_every_command_scores_the_same_images(trained, shapes, tmp_path, capsys)
     frozen = ["--cfg-options", "optim_wrapper.optimizer.lr=0", f"load_from={trained[0]}/last.pth"]
     arguments = ["train", "demo", "--epochs=1", f"--work-dir={checkpoint.parent}", *flags, *frozen]
     assert main(arguments) == 0
-    # How many it takes to cover the classes depends on what the model found.
-    held_out = len(paths(splits_of(more)[1]))
-    assert 0 < held_out < len(photos)
-    assert f"Validation: {5 + held_out} images" in capsys.readouterr().out
+    assert "Validation: 5 images" in capsys.readouterr().out  # predictions are no truth
     scores = json.loads(checkpoint.with_name("metrics.json").read_text())
     assert scores["coco/bbox_mAP_50"] > 0.3
     for data in (None, [shapes, more]):

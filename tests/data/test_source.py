@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from swin_det.data.labels.annotations import read_annotations
-from swin_det.data.labels.holdout import divide
+from swin_det.data.labels.earlier_holdout import divide
 from swin_det.data.labels.source import DataSource
 from swin_det.data.media.paths import ImageFinder
 from swin_det.errors import InputError

@@ -37,7 +37,7 @@ def test_test_repeats_the_last_validation(trained):
 @pytest.mark.parametrize("name", ["last.pth", "best.pth"])
 def test_checkpoints_open_safely(trained, name):
     checkpoint = load(trained[0] / name)
-    assert checkpoint["format_version"] == 2
+    assert checkpoint["format_version"] == 3
     assert checkpoint["meta"]["dataset_meta"]["classes"] == ("disc", "square", "triangle")
     assert checkpoint["state_dict"]["roi_head.bbox_head.fc_cls.bias"].shape == (4,)
 

@@ -10,7 +10,7 @@ from swin_det.cli.main import main
 from swin_det.constants import SCORERS
 from swin_det.data.geometry.objects import Annotation
 from swin_det.data.labels.annotations import read_annotations
-from swin_det.data.labels.holdout import divide
+from swin_det.data.labels.earlier_holdout import divide
 from swin_det.errors import InputError
 from swin_det.evaluation.coco import FIGURES, score_detections
 from swin_det.evaluation.results_file import score

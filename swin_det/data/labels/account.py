@@ -19,7 +19,7 @@ from swin_det.data.labels.formats.folders import (
     starts_with,
     stem_of,
 )
-from swin_det.data.labels.overlap import digest_of
+from swin_det.data.labels.identity import digest_of
 from swin_det.data.labels.problems import Problem, Problems
 from swin_det.data.media.files import IMAGE_SUFFIXES
 from swin_det.data.media.images import ImageRecord

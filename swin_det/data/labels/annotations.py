@@ -138,6 +138,8 @@ def check_records(
 ) -> Annotations:
     problems = problems or Problems(path)
     images, annotations = read_image_records(records.images, problems), records.annotations
+    for key in images.keys() & records.predicted:
+        images[key].is_predicted = True
     if image_folder is not None:
         absent = attach_files([*images.values()], records, image_folder, path, problems, leniency)
         if skipped := dict.fromkeys(absent, True):

@@ -6,7 +6,6 @@ from pathlib import PureWindowsPath
 from typing import NamedTuple
 
 from swin_det.data.labels.annotations import Annotations
-from swin_det.data.labels.overlap import digest_of
 from swin_det.data.media.images import ImageRecord
 
 _SAMPLES, _DIGITS = 16, 16
@@ -43,3 +42,8 @@ def _name(image: ImageRecord) -> str:
 
 def _digest(lines: Iterable[str]) -> str:
     return sha256("\n".join(sorted(lines)).encode(errors="replace")).hexdigest()[:_DIGITS]
+
+
+def digest_of(image: ImageRecord) -> str:
+    with open(image.path, "rb", buffering=0) as file:  # noqa: PTH123 (many times faster)
+        return sha256(file.read()).hexdigest()

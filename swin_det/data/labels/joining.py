@@ -1,59 +1,102 @@
-"""Join several data sets into one. Classes are matched by name, and no image changes its split."""
+"""Join several data sets into one. Classes are matched by name, and no image changes its side."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import count
+from itertools import count, groupby
 from pathlib import Path
-from typing import NamedTuple
 
 from swin_det.data.labels.annotations import Annotations
-from swin_det.data.labels.holdout import Part
-from swin_det.data.labels.overlap import digest_of
+from swin_det.data.labels.copies import Copy, Entry, find_copies
 from swin_det.data.labels.problems import Problems
-from swin_det.data.media.images import ImageRecord
 from swin_det.data.values import Id
 
-
-class _Entry(NamedTuple):
-    image: ImageRecord
-    labels: Annotations  # which has it
-    part: Part
-    set_number: int
+_READ_ONCE = (
+    "Each is read once, in the first set's split, with the later set's labels of the classes that "
+    "it lists."
+)
 
 
-def join(sets: Sequence[dict[Part, Annotations]]) -> tuple[Annotations, dict[Part, Annotations]]:
-    """Return all the labels as one, with new image ids, and its two parts.
+def merge_corrections(
+    entries: list[Entry], problems: Problems, by_bytes: bool
+) -> dict[Entry, Entry]:
+    """Return the entries that count, each with the one whose image and labels it now has.
 
-    An image that a later set has again, byte for byte, is taken as corrected there: it gets the
-    later labels, and keeps its first split.
+    A picture that a later set has again keeps its first side, and is taken as corrected there: the
+    later labels replace those of the classes that their set lists. Unedited predictions replace
+    none. `by_bytes` is the rule of checkpoint formats 1 and 2, which replaced all labels of a file.
     """
-    first = sets[0]["train"]
-    problems = Problems(first.path)
-    entries = _without_corrected(
-        [
-            _Entry(image, labels, part, number)
-            for number, parts in enumerate(sets)
-            for part, labels in parts.items()
-            for image in labels.images
-        ],
-        problems,
-    )
-    files = [labels for parts in sets for labels in parts.values()]
-    ids, objects_of = _category_ids(files), {id(labels): labels.by_image() for labels in files}
-    images, instances = [], []
-    in_part: dict[Part, set[Id]] = {"train": set(), "val": set()}
-    for key, (image, labels, part, _) in enumerate(entries, start=1):
-        in_part[part].add(key)
+    merged: dict[Entry, Entry] = {}
+    for _, members in groupby(entries, lambda entry: entry.set_number):
+        later, earlier = list(members), list(merged)
+        copies = _same_files(later, earlier) if by_bytes else find_copies(later, earlier)
+        first_of = {copy.entry: copy for copy in reversed(list(copies))}
+        for entry in later:
+            if entry not in first_of:
+                merged[entry] = entry
+                continue
+            _, original, is_upright = first_of[entry]
+            entry.side, item = original.side, f"{entry.image.path} repeats {original.image.path}"
+            if entry.image.is_predicted and not by_bytes:
+                problems.warn(
+                    "unedited predictions for labelled images", item, "They are left out."
+                )
+            elif is_upright and (
+                both := entry if by_bytes else _corrected(merged[original], entry)
+            ):
+                merged[original] = both
+                problems.warn("images that are in several sets", item, _READ_ONCE)
+            else:
+                merged[entry] = entry
+    return merged
+
+
+def _same_files(later: list[Entry], earlier: list[Entry]) -> list[Copy]:
+    by_file = {entry.digest["sketch"]["file"]: entry for entry in reversed(earlier)}
+    originals = (by_file.get(entry.digest["sketch"]["file"]) for entry in later)
+    return [
+        Copy(e, original, True) for e, original in zip(later, originals, strict=True) if original
+    ]
+
+
+def _corrected(first: Entry, later: Entry) -> Entry | None:
+    """Return the later entry with the first's objects of other classes, or None if those would not
+    lie right on its image."""
+    listed = set(later.labels.classes)
+    kept = [
+        item for item in first.objects if first.labels.categories[item.category_id] not in listed
+    ]
+    if not kept or first.image.is_predicted:
+        return later
+    frames = {
+        (e.image.width, e.image.height, e.image.as_stored and e.image.is_rotated)
+        for e in (first, later)
+    }
+    if len(frames) > 1:
+        return None
+    # The two files' ids may clash, so the names serve as ids.
+    pairs = [(first, item) for item in kept] + [(later, item) for item in later.objects]
+    objects = [
+        replace(item, category_id=e.labels.categories[item.category_id]) for e, item in pairs
+    ]
+    names: dict[Id, str] = {item.category_id: str(item.category_id) for item in objects}
+    return replace(later, objects=objects, labels=replace(later.labels, categories=names))
+
+
+def union_of(
+    entries: Sequence[Entry], files: Sequence[Annotations], problems: Problems
+) -> Annotations:
+    """Return the labels as one set, whose images count from 1 in this order."""
+    ids, images, instances = _category_ids(files), [], []
+    for key, entry in enumerate(entries, start=1):
+        image = entry.image
         # Sets may share names, so each becomes a whole path.
         name = Path(image.path).with_name(Path(image.file_name.replace("\\", "/")).name)
         images.append(replace(image, id=key, file_name=name.as_posix()))
-        for item in objects_of[id(labels)][image.id]:
-            category = ids[labels.categories[item.category_id]]
+        for item in entry.objects:
+            category = ids[entry.labels.categories[item.category_id]]
             instances.append(replace(item, image_id=key, category_id=category))
     categories = {key: name for name, key in ids.items()}
-    whole = Annotations(first.path, images, instances, categories, categories, problems.found())
-    return whole, {part: whole.only(keys) for part, keys in in_part.items()}
+    return Annotations(files[0].path, images, instances, categories, categories, problems.found())
 
 
 def _category_ids(files: Sequence[Annotations]) -> dict[str, Id]:
@@ -64,25 +107,3 @@ def _category_ids(files: Sequence[Annotations]) -> dict[str, Id]:
         if name not in ids:
             ids[name] = next(unused)
     return ids
-
-
-def _without_corrected(entries: list[_Entry], problems: Problems) -> list[_Entry]:
-    sizes = [Path(entry.image.path).stat().st_size for entry in entries]
-    sets_with = Counter(
-        size for size, _ in {(s, e.set_number) for s, e in zip(sizes, entries, strict=True)}
-    )
-    kept: list[_Entry] = []
-    places: dict[str, list[int]] = {}  # in `kept`, by digest
-    for entry, size in zip(entries, sizes, strict=True):
-        earlier = places.setdefault(digest_of(entry.image), []) if sets_with[size] > 1 else []
-        replaced = [place for place in earlier if kept[place].set_number < entry.set_number]
-        if replaced:
-            original = kept[replaced[0]]
-            item = f"{entry.image.path} repeats {original.image.path}"
-            remedy = "Each is read once, with the later set's labels, in the first set's split."
-            problems.warn("images that are in several sets", item, remedy)
-            kept[replaced[0]] = entry._replace(part=original.part)
-        else:
-            earlier.append(len(kept))
-            kept.append(entry)
-    return kept

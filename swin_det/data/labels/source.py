@@ -76,6 +76,12 @@ class DataSource:
             return self.location(file, self.val_images), self.val_file is None and len(files) == 1
         return self.for_training()[0]._replace(part=None), True
 
+    def test_splits(self) -> list[Location]:
+        """Return the test splits that training does not use."""
+        return [
+            self.location(file) for file in self._unused_splits() if role_of_file(file) == "test"
+        ]
+
     def _test_file(self) -> Path:
         files = [file for file in self.annotation_files() if role_of_file(file) == "test"]
         files = files or coco.test_dev_files(on_disk(Path(self.data or "").expanduser())[0])
@@ -210,8 +216,10 @@ class JoinedSources:
         if split != "test":
             return training if split == "train" else validation, False
         tests = [source.for_testing(split)[0] for source in self.sources]
-        trainings = [pair[0]._replace(part=None, covers_classes=False) for pair in training.sets]
-        return validation._replace(sets=tuple(zip(trainings, tests, strict=True))), False
+        return validation._replace(sets=tuple(zip(tests, tests, strict=True))), False
+
+    def test_splits(self) -> list[Location]:
+        return [place for source in self.sources for place in source.test_splits()]
 
     @property
     def found(self) -> Found:

@@ -3,30 +3,31 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from swin_det.data.labels.annotations import Annotations, inspect_annotations
 from swin_det.data.labels.doubts import doubt_class_names
-from swin_det.data.labels.holdout import SPLIT_SEED, Part, can_divide, divide
+from swin_det.data.labels.earlier_holdout import Part
 from swin_det.data.labels.identity import Identity
 from swin_det.data.labels.image_records import STRICT, Leniency
-from swin_det.data.labels.joining import join
-from swin_det.data.labels.overlap import compare_splits
+from swin_det.data.labels.overlap import absent_classes
 from swin_det.data.labels.problems import Problem, Problems, refuse_errors
+from swin_det.data.labels.seen import Seen
 from swin_det.data.media.bit_depth import ValueRange
 from swin_det.errors import some_of
 from swin_det.log import Notes
 
 Phase = Literal["train", "val", "test"]
+Files = dict[tuple[Path, Path], Annotations]  # by the label file and the image folder
 
 
 class Location(NamedTuple):
     file: Path
     image_folder: Path
     part: Part | None = None  # set where one file, or one union of sets, serves for both
-    covers_classes: bool = False  # see `divide`
+    covers_classes: bool = False  # see `earlier_holdout.divide`
     sets: "Sets" = ()  # where several are joined; `file` and `image_folder` are then the first's
 
 
@@ -54,10 +55,6 @@ class Split:
     annotations: Annotations  # of the location's part
     joined_files: tuple[Annotations, ...] = ()  # those in that union
 
-    def held_out(self, covers_classes: bool) -> "Split":
-        location = self.location._replace(part="val", covers_classes=covers_classes)
-        return Split(location, self.whole_file, divide(self.whole_file, covers_classes)["val"])
-
     def __str__(self) -> str:
         labels = self.annotations
         counts = f"{len(labels.images)} images and {len(labels.instances)} objects"
@@ -66,7 +63,7 @@ class Split:
             names = (f"{place.file}{' (divided)' if place.part else ''}" for place in places)
             return f"{counts} of {some_of(names)}"
         if self.location.part == "val":
-            return f"{counts} of {labels.path}, held out by a split with seed {SPLIT_SEED}"
+            return f"{counts} of {labels.path}, which are held out"
         return f"{counts} of {labels.path}"
 
 
@@ -78,6 +75,8 @@ class RunData:
     given: dict[Phase, Split]  # what its data flags name; the same, unless --cfg-options differs
     notes: Notes
     folders: tuple[str, ...] = ()  # those of `--data`
+    seen: Seen | None = None  # once it has trained; None under the rule of formats 1 and 2
+    listing: Mapping[str, list[str]] | None = None  # the names on each side, if not the files' own
     identity: Identity | None = None  # of the training images
     value_range: ValueRange | None = None  # found in them, if they have over 8 bits
 
@@ -95,56 +94,17 @@ class RunData:
         return sum(1 for labels in self.training_labels for _ in labels.training_crops(tile))
 
 
-def read_splits(
+def read_files(
     locations: Iterable[Location], leniency: Leniency = STRICT, needs_images: bool = True
-) -> list[Split]:
-    """Read and divide each file once, and raise for the errors of all of them together."""
-    locations = list(locations)
+) -> Files:
+    """Read each file once, and raise for the errors of all of them together."""
+    members = (each for place in locations for each in [*chain(*place.sets)] or [place])
     files = {
-        key: inspect_annotations(key[0], key[1] if needs_images else None, leniency)
-        for key in dict.fromkeys(each[:2] for place in locations for each in _members(place))
+        (file, folder): inspect_annotations(file, folder if needs_images else None, leniency)
+        for file, folder in dict.fromkeys(each[:2] for each in members)
     }
     refuse_errors([problem for labels in files.values() for problem in labels.problems])
-
-    @cache
-    def divided(key: tuple[Path, Path], covers_classes: bool) -> dict[Part, Annotations]:
-        return divide(files[key], covers_classes)
-
-    def parts_of(training: Location, validation: Location) -> dict[Part, Annotations]:
-        whole = files[training[:2]]
-        if training.part is None:
-            return {"train": whole, "val": files[validation[:2]]}
-        if can_divide(whole):
-            return divided(training[:2], training.covers_classes)
-        return {"train": whole}
-
-    @cache
-    def joined(sets: Sets) -> tuple[Annotations, dict[Part, Annotations]]:
-        parts = [parts_of(*pair) for pair in sets]
-        if not any("val" in each for each in parts):
-            divided(sets[0][0][:2], True)  # which says that there are too few images
-        return join(parts)
-
-    def split_at(place: Location) -> Split:
-        if place.sets:
-            whole, parts = joined(place.sets)
-            members = tuple({each[:2]: files[each[:2]] for each in _members(place)}.values())
-            return Split(place, whole, parts[place.part] if place.part else whole, members)
-        whole = files[place[:2]]
-        labels = divided(place[:2], place.covers_classes)[place.part] if place.part else whole
-        return Split(place, whole, labels)
-
-    return list(map(split_at, locations))
-
-
-def read_joined(sets: Sequence[Any], part: Part | None = None) -> Annotations:
-    """Read the union of the sets that a config names, or one part of it."""
-    joined = sets_in_config(sets)
-    return read_splits([Location(*joined[0][0][:2], part, sets=joined)])[0].annotations
-
-
-def _members(place: Location) -> list[Location]:
-    return [each for pair in place.sets for each in pair] or [place]
+    return files
 
 
 def files_of(splits: Iterable[Split]) -> list[Annotations]:
@@ -159,7 +119,7 @@ def warnings_of(splits: Mapping[Phase, Sequence[Split]]) -> list[Problem]:
     training = [split.annotations for split in splits.get("train", ())]
     validation = [split.annotations for split in splits.get("val", ())]
     own = [problem for file in (*files_of(every), *unions.values()) for problem in file.problems]
-    return own + compare_splits(training, validation) + alike_class_names(files_of(every))
+    return own + absent_classes(training, validation) + alike_class_names(files_of(every))
 
 
 def alike_class_names(files: Sequence[Annotations]) -> list[Problem]:

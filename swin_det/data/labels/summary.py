@@ -7,10 +7,11 @@ from pathlib import Path
 from swin_det.constants import COCO_MAX_DETECTIONS
 from swin_det.data.geometry.masks import AREA_RANGES
 from swin_det.data.labels.annotations import Annotations, inspect_annotations, without_collection
+from swin_det.data.labels.copies import Entry, entries_of, too_alike
 from swin_det.data.labels.formats import role_of_file
-from swin_det.data.labels.holdout import divide
+from swin_det.data.labels.holdout import hold_out
 from swin_det.data.labels.image_records import Leniency
-from swin_det.data.labels.overlap import compare_splits
+from swin_det.data.labels.overlap import absent_classes
 from swin_det.data.labels.problems import Problem, Problems
 from swin_det.data.labels.source import DataSource
 from swin_det.data.labels.splits import alike_class_names
@@ -59,21 +60,31 @@ def check(source: DataSource) -> list[tuple[Annotations, FileSummary]]:
     first.account = account.line
     first.notes += [*account.notes, *map(printable, source.found.notes)]
     first.problems += account.problems + alike_class_names(files)
-    training = [labels for labels, _ in checked if role_of_file(labels.path) == "train"]
+    training = [labels for labels in files if role_of_file(labels.path) == "train"]
+    trained_on = [entry for labels in training for entry in entries_of(labels, "train")]
     for labels, summary in checked:
-        if role_of_file(labels.path) in ("val", "test") and labels.instances:
-            summary.problems.extend(compare_splits(training, [labels]))
+        if training and role_of_file(labels.path) in ("val", "test") and labels.instances:
+            summary.problems += _shared_pictures(trained_on, labels) + absent_classes(
+                training, [labels]
+            )
         elif len(checked) == 1 and role_of_file(labels.path) != "val":
             summary.notes.extend(_hold_out_notes(labels))
     return checked
 
 
+def _shared_pictures(training: list[Entry], scored: Annotations) -> list[Problem]:
+    problems = Problems(scored.path)
+    for entry, other in too_alike(training, entries_of(scored, "val")).items():
+        item = f"{other.image.file_name!r} (there {entry.image.file_name!r})"
+        kind = "images that are in the training data too, or are the next frame"
+        problems.warn(kind, item, "Training leaves its own copies out.")
+    return problems.found()
+
+
 def _hold_out_notes(labels: Annotations) -> list[str]:
-    try:
-        parts = divide(labels, covers_classes=True)
-    except InputError:  # training will say that it has too few images
-        return []
-    warnings = compare_splits([parts["train"]], [parts["val"]])
+    ids = {entry.image.id for entry in hold_out(entries_of(labels, "train"), {})}
+    others = {image.id for image in labels.images} - ids
+    warnings = absent_classes([labels.only(others)], [labels.only(ids)]) if ids else []
     return [f"With a fifth held out, there would be {warning}" for warning in warnings]
 
 
@@ -104,12 +115,16 @@ def _summarise(labels: Annotations, image_folder: Path) -> FileSummary:
         problems.error("images that are corrupt", str(error).rstrip("."), "")
     if cut := sum(1 for image in labels.images if image.has_clipped_boxes):
         notes.append(f"Boxes cross the edge of {cut} images, and are clipped to it.")
+    if predicted := sum(image.is_predicted for image in labels.images):
+        notes.append(
+            f"{predicted} images have unedited predictions, which are trained on and never scored."
+        )
     if labels.instances and not masks:
         notes.append("There are no masks: a mask config will train and score boxes alone.")
     if crowded := sum(count > COCO_MAX_DETECTIONS for count in per_image.values()):
         notes.append(
             f"{crowded} images have over {COCO_MAX_DETECTIONS} objects. `train --data` raises "
-            "--max-detections to fit; give it to `eval` too."
+            "--max-detections to fit."
         )
     return FileSummary(
         file=str(labels.path),

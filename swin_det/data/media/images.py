@@ -52,6 +52,7 @@ class ImageRecord:
     is_rotated: bool = False  # by its EXIF data
     as_stored: bool = False  # whether its labels were drawn without that rotation
     has_clipped_boxes: bool = False  # whether some of its labels crossed its edge
+    is_predicted: bool = False  # whether its labels are a model's, which nobody has edited
 
 
 class Header(NamedTuple):
@@ -80,7 +81,25 @@ def read_image(
 def read_for_display(record: ImageRecord, value_range: ValueRange | None = None) -> np.ndarray:
     """Read a checked image as RGB bytes. With no range given, a 16-bit one is scaled by its own."""
     with _opened(Path(record.path), extra_bands=True) as image:
-        pixels, no_data = _pixels(image, record.as_stored)[..., :3], _no_data(image)
+        return _as_bytes(image, record.as_stored, value_range)
+
+
+def read_reduced(path: Path, side: int) -> np.ndarray:
+    """Return an upright image squeezed to [side, side, 3] RGB bytes. A JPEG is decoded at less
+    than its size, and an image of over 8 bits is scaled by its own range."""
+    with _opened(path, extra_bands=True) as image:
+        if isinstance(image, Image.Image) and image.format == "JPEG":
+            orientation, draft = _orientation(image), image.draft("RGB", (2 * side, 2 * side))
+            small = image.resize((side, side), Image.Resampling.BILINEAR, draft and draft[1])
+            return _upright(np.asarray(small.convert("RGB")), orientation)
+        whole = Image.fromarray(_as_bytes(image, False, None))
+    return np.asarray(whole.resize((side, side), Image.Resampling.BILINEAR))
+
+
+def _as_bytes(
+    image: Image.Image | Tiff, as_stored: bool, value_range: ValueRange | None
+) -> np.ndarray:
+    pixels, no_data = _pixels(image, as_stored)[..., :3], _no_data(image)
     if value_range is None and pixels.dtype != np.uint8:
         value_range = range_of([valid_values(pixels, no_data)])
     return three_channels(to_bytes(pixels, value_range, no_data))
@@ -129,7 +148,10 @@ def _pixels(image: Image.Image | Tiff, as_stored: bool) -> np.ndarray:
     """[H, W, channels] at their own depth."""
     # Not ImageOps.exif_transpose, which rewrites the EXIF data and fails on a mistyped tag.
     orientation = 1 if as_stored else _orientation(image)
-    pixels = image.pixels() if isinstance(image, Tiff) else _decoded(image)
+    return _upright(image.pixels() if isinstance(image, Tiff) else _decoded(image), orientation)
+
+
+def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     down, across = _TO_UPRIGHT.get(orientation, (1, 1))
     return (pixels.swapaxes(0, 1) if orientation in _QUARTER_TURNS else pixels)[::down, ::across]
 

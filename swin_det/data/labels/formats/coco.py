@@ -1,11 +1,13 @@
 """COCO's JSON files."""
 
+from collections import defaultdict
 from pathlib import Path
 
+from swin_det.data.labels.formats import marks
 from swin_det.data.labels.formats.folders import Tree
 from swin_det.data.labels.problems import Problems
 from swin_det.data.media.paths import role_of
-from swin_det.data.values import Records, is_records, read_json
+from swin_det.data.values import Id, Record, Records, as_id, is_records, read_json
 from swin_det.errors import InputError
 
 NAME, TITLE = "coco", "COCO"
@@ -47,7 +49,22 @@ def records_of(contents: object, file: Path) -> Records:
     info = contents.get("info")
     is_upright = isinstance(info, dict) and info.get("contributor") == "Label Studio"
     images, categories, annotations = (contents[section] for section in _SECTIONS)
-    return Records(images, categories, annotations, has_upright_labels=is_upright)
+    return Records(
+        images,
+        categories,
+        annotations,
+        predicted=_unedited(images, annotations),
+        has_upright_labels=is_upright,
+    )
+
+
+def _unedited(images: list[Record], annotations: list[Record]) -> set[Id]:
+    """Return the images whose annotations are as `predict --save` wrote them."""
+    marked = {as_id(image.get("id")): image[marks.KEY] for image in images if marks.KEY in image}
+    by_image = defaultdict(list)
+    for record in annotations if marked else ():
+        by_image[as_id(record.get("image_id"))].append(record)
+    return {k for k, mark in marked.items() if k and mark == marks.mark_of_records(by_image[k])}
 
 
 def _holds_instances(file: Path) -> bool:

@@ -12,7 +12,7 @@ from pycocotools import mask as rle
 
 from swin_det.data.geometry import masks
 from swin_det.data.geometry.cropped_mask import CroppedMask
-from swin_det.data.labels.formats import folders
+from swin_det.data.labels.formats import folders, marks
 from swin_det.data.labels.problems import Problems
 from swin_det.data.media.files import IMAGE_SUFFIXES
 from swin_det.data.values import Record, Records, as_name, as_numbers, is_records, read_json
@@ -40,6 +40,7 @@ def read(labels: Path, images: Path | None, problems: Problems) -> Records:
     pictures = folders.files_below(images or folder, IMAGE_SUFFIXES, whole=True)
     index, embedded = folders.ImagesByStem(pictures, files), set()
     records: list[Record] = []
+    predicted = set()
     annotations: list[Record] = []
     left_out: Counter[str] = Counter()
     for name in files:
@@ -55,6 +56,8 @@ def read(labels: Path, images: Path | None, problems: Problems) -> Records:
         image["file_name"] = index.labelled_by(name, contents.get("imagePath"))
         image["width"], image["height"] = contents.get("imageWidth"), contents.get("imageHeight")
         records.append(image)
+        if _is_unedited(contents, folder / name):
+            predicted.add(image["id"])
         if contents.get("imageData") and not (index.like(name) or index.has(image["file_name"])):
             embedded.add(image["id"])
         for place, shapes in _groups(contents["shapes"], name, left_out).items():
@@ -73,7 +76,20 @@ def read(labels: Path, images: Path | None, problems: Problems) -> Records:
     for kind, count in left_out.items():
         problems.note(f"{count} shapes are left out: {kind}.")
     opened = (folder / name for name in files)
-    return folders.with_named_classes(records, annotations, opened)._replace(embedded=embedded)
+    return folders.with_named_classes(records, annotations, opened)._replace(
+        embedded=embedded, predicted=predicted
+    )
+
+
+def _is_unedited(contents: Record, file: Path) -> bool:
+    """Return whether the shapes are as `predict --save` wrote them."""
+    if marks.KEY in contents:
+        return contents[marks.KEY] == marks.mark_of_records(contents["shapes"])
+    # Version 0.1 left no mark. It gave every shape a score, on one line; labelme saves on many.
+    has_scores = all("score" in shape for shape in contents["shapes"])
+    return has_scores and file.read_bytes().startswith(
+        b'{"version": "5.0.1", "flags": {}, "shapes": ['
+    )
 
 
 def _groups(shapes: list[Record], file: str, left_out: Counter[str]) -> dict[str, list[Record]]:

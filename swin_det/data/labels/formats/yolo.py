@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import cache, cached_property
 from pathlib import Path
 
-from swin_det.data.labels.formats import folders, image_sets
+from swin_det.data.labels.formats import folders, image_sets, marks
 from swin_det.data.labels.formats import yolo_layout as layout
 from swin_det.data.labels.formats.yolo_lines import Line, objects_in
 from swin_det.data.labels.problems import Problems
@@ -118,8 +118,27 @@ def read(labels: Path, images: Path | None, problems: Problems) -> Records:
         list(objects_in(lines, names, problems)),
         is_normalised=True,
         label_files=label_files,
+        predicted=_unedited(label_files),
         opened_files=[*label_files.values(), *map(str, places)],
     )
+
+
+def _unedited(label_files: dict[Id, str]) -> set[Id]:
+    """Return the images whose labels are as `predict --save` wrote them."""
+
+    @cache
+    def marks_near(folder: str) -> set[str]:
+        file = Path(folder).with_name(marks.YOLO_MARKS) if Path(folder).name else Path()
+        return set(file.read_text("utf-8", "replace").split()) if file.is_file() else set()
+
+    unedited = set()
+    for key, file in label_files.items():
+        folder, _, name = file.rpartition(os.sep)
+        if (known := marks_near(folder)) and marks.mark_of_text(
+            name, Path(file).read_text("utf-8-sig", "replace")
+        ) in known:
+            unedited.add(key)
+    return unedited
 
 
 def _in_place(place: Path, root: Path, settings: Path) -> Iterator[Pair]:
