@@ -58,10 +58,11 @@ def squares(folder, size, count, side, as_rle=False, splits=("train", "val")):
     corners = [(n % (width // step) * step, n // (width // step) * step) for n in range(count)]
     (folder / "annotations").mkdir(parents=True)
     for number, split in enumerate(splits):
-        image, labels = Image.new("L", size, number), []
+        image, labels = Image.new("L", size, 40 * number), []
         for x, y in corners:
             image.paste(255, (x, y, x + side, y + side))
-            mask = [[x, y, x + side, y, x + side, y + side, x, y + side]]
+            # A corner is cut off, or the polygon would only repeat the box.
+            mask = [[x + 1, y, x + side, y, x + side, y + side, x, y + side, x, y + 1]]
             if as_rle:
                 mask = rle.merge(rle.frPyObjects(mask, height, width))
                 mask["counts"] = mask["counts"].decode()

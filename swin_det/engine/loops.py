@@ -169,7 +169,6 @@ class LoopHook(Hook):
     def before_train(self, runner: Runner) -> None:
         if isinstance(runner.train_loop, ResumableEpochLoop | ResumableStepLoop):
             self._loop = runner.train_loop
-            self._loop.resume_validation()
 
     def after_train(self, runner: Runner) -> None:
         if self._loop:

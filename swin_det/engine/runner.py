@@ -149,6 +149,8 @@ class SwinDetRunner(Runner):
             super().call_hook(fn_name, **kwargs)
         if fn_name == "before_train":
             self._take_over_folder()
+            if resume_validation := getattr(self.train_loop, "resume_validation", None):
+                resume_validation()  # once every hook is ready, and the best so far is known
         elif fn_name == "after_val_epoch":
             self._latest_metrics = without_timings(kwargs["metrics"] or {})
 

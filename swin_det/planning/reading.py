@@ -73,10 +73,8 @@ def read_training_data(
     known = {split.location: split for each in splits.values() for split in each}
     data = RunData(splits, _as_given(given, files, source, notes, known), notes, source.folders)
     for split in splits["val"]:
-        is_new = not (
-            resumes or division.knows_some or any(i.is_predicted for i in split.whole_file.images)
-        )
-        if split.location.part and is_new and not split.annotations.images:
+        labelled = {item.image_id for item in split.whole_file.instances}
+        if split.location.part and len(labelled) < 2:
             raise too_few_images(split.whole_file)
     if not any(labels.images for labels in data.training_labels):
         raise InputError(f"No image is left to train on.\n{describe(division.problems)}")

@@ -130,7 +130,7 @@ def _with_data(cfg: Config, plan: Plan, data: RunData, notes: Notes) -> Plan:
     if data.splits["val"] and not any(split.annotations.images for split in data.splits["val"]):
         plan = plan.editing(runtime.drop_validation)
         notes.warn(
-            "No labelled image is left that the weights have not seen, so this run has no "
+            "No labelled picture is left that is not trained on, so this run has no "
             f"validation and no {BEST}. Label more images to get scores."
         )
     return plan.recording(

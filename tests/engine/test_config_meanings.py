@@ -65,7 +65,7 @@ def test_checkpoint_options_are_honoured_across_a_resume(rule, run, tmp_path, mo
         self.results.clear()
         return {"coco/bbox_mAP": epoch / 10, "coco/segm_mAP": scores[epoch]}
 
-    monkeypatch.setattr("swin_det.plugin.checkpointer.is_users_own", bool)  # it waits for files
+    monkeypatch.setattr("swin_det.plugin.checkpointer.is_users_own", bool)  # no background
     monkeypatch.setattr("swin_det.plugin.metric.NamedCocoMetric.evaluate", scripted)
     cfg, asked = tiny_config(), dict(save_best="coco/segm_mAP", rule=rule, max_keep_ckpts=2)
     cfg.default_hooks.checkpoint = dict(type="CheckpointHook", out_dir=str(tmp_path / "o"), **asked)

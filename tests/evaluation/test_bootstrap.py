@@ -85,8 +85,14 @@ def test_a_set_whose_draws_may_have_no_label():
 
 
 def test_an_interval_stays_within_what_the_figure_can_be():
-    assert Estimate(0.01, np.linspace(0, 0.1, 1000)).interval[0] == 0
-    assert Estimate(0.99, np.linspace(0.9, 1, 1000)).interval[1] == 1
+    assert Estimate(0.01, np.linspace(0, 0.1, 1000), 50).interval[0] == 0
+    assert Estimate(0.99, np.linspace(0.9, 1, 1000), 50).interval[1] == 1
+
+
+def test_an_interval_from_too_little_is_not_narrow():
+    few = Estimate(0.9, np.linspace(0.89, 0.91, 1000), 9)
+    assert few.interval == (0, 1) and few.minus(few).interval == (-1, 1)
+    assert Estimate(1, np.ones(1000), 20).interval == (0.85, 1)
 
 
 @pytest.mark.parametrize(

@@ -127,4 +127,7 @@ def test_the_scores_of_a_finished_run_pair_with_new_ones():
     evaluate("finished/best.pth", data="12_bit", work_dir="again")
     released, again = compare(["finished", "again"])
     assert released["box_ap"] == pytest.approx(again["box_ap"]) and released["box_ap"] > 0
-    assert again["box_difference_interval"] == pytest.approx([0, 0], abs=1e-6)
+    one, other = (
+        json.loads(Path(name, "scores.json").read_text()) for name in ("finished", "again")
+    )
+    assert one["ap"]["bbox"]["resampled"] == other["ap"]["bbox"]["resampled"]

@@ -91,10 +91,6 @@ class Division:
         return self._problems.found()
 
     @property
-    def knows_some(self) -> bool:
-        return bool(self._known)
-
-    @property
     def knows_both_sides(self) -> bool:
         """Whether the weights were trained on some of these images, and validated on others."""
         return {"train", "val"} <= set(self._known.values())

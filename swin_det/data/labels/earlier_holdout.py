@@ -29,8 +29,8 @@ def divide(annotations: Annotations, covers_classes: bool) -> dict[Part, Annotat
 
 def too_few_images(annotations: Annotations) -> InputError:
     return InputError(
-        f"{annotations.path} has fewer than two labelled images that are not copies of one, so "
-        "none can be held out for validation. Label more, or give --val-file."
+        f"{annotations.path} has fewer than two labelled images, so none can be held out "
+        "for validation. Label more, or give --val-file."
     )
 
 
