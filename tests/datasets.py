@@ -91,6 +91,11 @@ def folder_of(root, files):
     return root
 
 
+def noise(seed, size=(60, 80)):
+    """A picture that is no copy of another."""
+    return np.random.default_rng(seed).integers(256, size=size, dtype=np.uint8)
+
+
 def checked_splits(data, **flags):
     return [labels for labels, _ in check(DataSource(data, **flags))]
 

@@ -30,7 +30,7 @@ def test_no_flip_never_mirrors_and_is_advised(no_flip, tmp_path):
     assert ("'left_arrow', 'right_arrow' seem to tell left from right" in plan.notes) != no_flip
     assert plan.checkpoint().record.no_flip == no_flip
     np.random.seed(0)
-    dataset = DATASETS.build(plan.cfg.train_dataloader.dataset | dict(_scope_="mmdet"))
+    dataset = DATASETS.build(plan.cfg.train_dataloader.dataset | dict(_scope_="mmdet", split_file=None))
     left_edges = {bool(dataset[0]["inputs"][0, 0, 0]) for _ in range(20)}
     assert left_edges == ({True} if no_flip else {True, False})
 

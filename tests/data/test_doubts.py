@@ -228,6 +228,6 @@ def test_a_stated_size_that_ignores_the_exif_rotation(box, info, size, is_doubte
 )
 def test_real_sets_are_not_doubted(name, real_data):
     found = Checked(real_data / name)
-    true_faults = ("boxes with no area", "classes with no validation image")
+    true_faults = ("boxes with no area", "classes with no validation image", "training data too")
     assert all(any(map(line.count, true_faults)) for line in found.problems.splitlines())
     assert found.account.endswith("unused: none.")

@@ -18,7 +18,7 @@ from swin_det.export.writing import export
 from swin_det.inference.predict import predict
 from swin_det.plugin.cropping import as_crops, choose_crop
 from swin_det.plugin.dataset import NamedCocoDataset
-from tests.datasets import annotation_file, folder_of, squares
+from tests.datasets import annotation_file, folder_of, noise, squares
 
 pytestmark = pytest.mark.usefixtures("without_report")
 EVERYTHING = {"model.test_cfg.rcnn.score_thr": 0.0}
@@ -147,7 +147,7 @@ def test_check_suggests_tiles_for_objects_that_would_vanish(side, is_suggested, 
 
 def test_yolo_trains_and_scores_with_an_image_missing(tiny, tmp_path):
     files = {"classes.txt": "cat"} | {f"labels/{n}.txt": "0 .3 .3 .6 .3 .6 .8" for n in range(6)}
-    data = folder_of(tmp_path / "data", files | {f"images/{n}.jpg": None for n in range(5)})
+    data = folder_of(tmp_path / "data", files | {f"images/{n}.jpg": noise(n) for n in range(5)})
     options = dict(data=data, work_dir=tmp_path / "run")
     with pytest.raises(InputError, match="--skip-missing"):
         train(tiny, **options)

@@ -63,10 +63,8 @@ def test_one_failed_write_costs_no_other(checkpoint, shapes, tmp_path, monkeypat
     said = capsys.readouterr().err
     assert "0002.png is not among the saved labels" in said and "coco_unfinished_1" in said
     assert len({record["file_name"] for record in results(tmp_path)}) == 5
-    assert [len(checked_splits(tmp_path / name)[0].images) for name in ("yolo", "labelme")] == [
-        4,
-        5,
-    ]
+    for name, images in dict(yolo=4, labelme=5).items():
+        assert sum(len(labels.images) for labels in checked_splits(tmp_path / name)) == images
     assert not list(tmp_path.glob(".saving_*"))
 
 
@@ -97,7 +95,7 @@ def test_saved_labels_match_the_results(checkpoint, shapes, tmp_path):
         folder_of(tmp_path / "in", {name: (shapes / f"val/000{number}.png").read_bytes()})
     assert run(checkpoint, tmp_path / "in", "--out", tmp_path, "--save", "coco", "yolo") == 0
     assert score(tmp_path / "coco", tmp_path / "results.json")["coco/bbox_mAP"] == pytest.approx(1)
-    assert score(tmp_path / "yolo", tmp_path / "results.json")["coco/segm_mAP"] > 0.95
+    assert score(tmp_path / "yolo/labels", tmp_path / "results.json")["coco/segm_mAP"] > 0.95
 
 
 def test_saved_categories_count_from_one(tmp_path):

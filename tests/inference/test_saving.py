@@ -124,11 +124,11 @@ def test_predict_save_check_and_train(trained, tiny, shapes, tmp_path, capsys):
     assert all(f"{name} | {n} |" in " ".join(printed.split()) for name, n in counts.items())
     assert "images/s" in printed
     for name in SETS:
-        (labels,) = checked_splits(out / name)
-        assert f"Images: {len(labels.images)}." in printed
-        assert Counter(labels.categories[i.category_id] for i in labels.instances) == counts
-        scores = train(tiny, data=out / name, epochs=1, work_dir=tmp_path / name)
-        assert scores["coco/segm_mAP"] is not None
+        splits = checked_splits(out / name)
+        assert f"Images: {sum(len(labels.images) for labels in splits)}." in printed
+        assert Counter(s.categories[i.category_id] for s in splits for i in s.instances) == counts
+        # Predictions that nobody has edited are never scored.
+        assert train(tiny, data=out / name, epochs=1, work_dir=tmp_path / name) == {}
         assert set(Detector.load(tmp_path / name / "last.pth").classes) >= counts.keys()
 
 
