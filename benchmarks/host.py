@@ -20,7 +20,8 @@ from torch import Tensor
 
 from swin_det.choices import Plan
 from swin_det.config.loading import load_config
-from swin_det.data.media.video import Frame, writing_video
+from swin_det.data.media.frames import Frame
+from swin_det.data.media.video import writing_video
 from swin_det.devices import describe_processor
 from swin_det.inference.detections import Detections
 from swin_det.inference.overlap import Threads, cores_at_hand
@@ -56,7 +57,7 @@ def write_inputs(folder: Path, count: int, photo: Path | None) -> dict[str, Path
         for number in range(count):
             frame = np.roll(pixels, number, 1)
             Image.fromarray(frame).save(inputs["folder"] / f"{number:05}.jpg", quality=90)
-            video.write(Frame(frame, number * step, step))
+            video.write(Frame(frame, number * step, step, number))
     return inputs
 
 

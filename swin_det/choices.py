@@ -28,7 +28,6 @@ class Start(NamedTuple):
     """What a config's model takes from a trained detector, so that all its weights are used."""
 
     model: Mapping[str, Any] | None  # the detector's model config, where that is known and safe
-    anchors: int  # at each place of its RPN
     replaces_model: bool = False  # else only its anchors and box coding are taken
 
 
@@ -51,14 +50,14 @@ class Request:
     epochs: int | None = None
     image_size: tuple[int, int] | None = None
     tile: int | None = None
-    no_flip: bool = False
+    no_flip: bool | None = None
     batch_size: int | None = None
     accumulate: int | None = None
     seed: int | None = None
     amp: bool | None = None
     execution: str = "auto"
     auto_scale_lr: bool = False
-    log: tuple[str, ...] = ()
+    loggers: tuple[str, ...] = ()
     scorer: str | None = None
     max_detections: int | None = None
     proposals: int | None = None

@@ -18,7 +18,8 @@ def nested_dicts(node: Any) -> Iterator[dict[str, Any]]:
 def type_name(node: Mapping[str, Any]) -> str:
     """Return the name of the class that a dict stands for."""
     kind = node.get("type")
-    return (kind.__name__ if isinstance(kind, type) else str(kind)).removeprefix("mmdet.")
+    name = kind.__name__ if isinstance(kind, type) else str(kind)
+    return name.removeprefix("mmdet.").removeprefix("mmengine.")
 
 
 def datasets_of(config: Any, phase: str) -> list[dict[str, Any]]:
@@ -32,7 +33,7 @@ def warm_ups_of(config: Any) -> Iterator[dict[str, Any]]:
         by_step = not scheduler.get("by_epoch", True)
         rises = scheduler.get("start_factor", 1 / 3) < scheduler.get("end_factor", 1)
         starts_run = scheduler.get("begin", 0) == 0 and "end" in scheduler
-        if scheduler.get("type") == "LinearLR" and by_step and rises and starts_run:
+        if type_name(scheduler) == "LinearLR" and by_step and rises and starts_run:
             yield scheduler
 
 

@@ -24,10 +24,8 @@ LAST, BEST, LAST_POINTER, EPOCHS = "last.pth", "best.pth", "last_checkpoint", "r
 METRICS, SCORES, REPORT, PICTURES = "metrics.json", "scores.json", "report.html", "report"
 DETECTIONS, MISTAKES, SUBMISSION = "detections.json", "mistakes.csv", "detections_{}_results.json"
 BATCHES, SPLIT = f"{PICTURES}/batches.png", "split.json"
-PREDICTIONS, SEEN = (
-    "results.json",
-    ".results.seen",
-)  # of `predict`, and what its model was trained on
+# What `predict` found, and beside it the minimum score and the images that its model has seen
+PREDICTIONS, ORIGIN = "results.json", ".results.origin"
 EXTRA_CHECKPOINTS = ("epoch_*.pth", "iter_*.pth", "best_*.pth")  # as mmengine's hook names them
 
 TEST, _STAGING = "test", ".results"

@@ -1,7 +1,6 @@
 """The commands that use a trained detector: `models`, `predict`, `export` and `convert`."""
 
 import json
-import sys
 from argparse import ArgumentParser, ArgumentTypeError
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 from swin_det.cli import flags
 from swin_det.cli.printing import table
 from swin_det.constants import CHECKPOINT_LAYOUTS, DEFAULT_SCORE, EXPORT_PARTS, LABEL_OUTPUTS
-from swin_det.errors import import_extra
+from swin_det.errors import RunError, import_extra
 
 _IMAGE_SIZE_HELP = "resize images to fit this; default: the size used in training"
 
@@ -86,7 +85,7 @@ def run_predict(**options: Any) -> None:
     for name in dict.fromkeys(options["save"]):
         print(f"Saved {out / WRITERS[name].NAME}")
     if done.skipped:
-        print(f"Files that were skipped, in whole or in part: {done.skipped}", file=sys.stderr)
+        raise RunError(f"Files that were skipped, in whole or in part: {done.skipped}")
 
 
 def add_export(parser: ArgumentParser) -> None:

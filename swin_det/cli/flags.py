@@ -72,7 +72,7 @@ def add_split(parser: ArgumentParser) -> None:
 
 
 def add_tta(parser: ArgumentParser) -> None:
-    text = "test-time augmentation: merge mirrored and rescaled views, in six times the time"
+    text = "test-time augmentation: merge mirrored and rescaled views, as training had them"
     parser.add_argument("--tta", action="store_true", help=text)
 
 

@@ -43,11 +43,14 @@ def add_train(parser: ArgumentParser) -> None:
     add("--from", dest="start_from", metavar="CHECKPOINT", help=text)
     add("--train-file", metavar="FILE", help="the labels to train on")
     add("--val-images", metavar="DIR", help="the validation images' folder, if not --images")
-    text = "train on crops of this side at the images' own scale, and validate in tiles"
-    add("--tile", type=flags.count, metavar="SIZE", help=text)
-    add("--no-flip", action="store_true", help="never mirror images, as left and right matter")
+    text = "train on crops of this side at the images' own scale, and validate in tiles; 0 for none"
+    add("--tile", type=int, metavar="SIZE", help=text)
+    text = "never mirror images; default: if the classes' names tell left from right"
+    add("--no-flip", action="store_const", const=True, help=text)
+    text = "mirror images as the config says, whatever the classes or the --from detector"
+    add("--flip", action="store_const", const=False, dest="no_flip", help=text)
     text = "also log to these; each needs the extra of its name"
-    add("--log", nargs="+", action="extend", choices=LOGGERS, default=[], help=text)
+    add("--logger", nargs="+", action="extend", choices=LOGGERS, default=[], help=text)
     text = "train for this many epochs, and scale the learning rate schedule to them"
     add("--epochs", type=flags.count, metavar="N", help=text)
     add("--accumulate", type=flags.count, metavar="N", help="accumulate gradients over N batches")

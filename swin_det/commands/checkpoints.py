@@ -10,6 +10,7 @@ from mmengine.dist import is_main_process
 from swin_det.choices import Request
 from swin_det.commands.places import Places
 from swin_det.config.apply import apply
+from swin_det.config.checks import require_obeyed
 from swin_det.config.classes import COCO_NAMES
 from swin_det.config.loading import require_keys, stated_in
 from swin_det.data.labels.source import DataSource, source_of
@@ -48,6 +49,7 @@ def evaluate_checkpoint(
         origin, published = Origin.of(checkpoint), checkpoint.published
         cfg = trained_config(checkpoint, config)
         require_keys(cfg, "test_dataloader", "test_cfg", "test_evaluator")
+        require_obeyed(cfg, request.overrides, ["test"])
         if not source and request.split == "test" and not config and origin.record.data_folders:
             source = source_of(
                 origin.record.data_folders, DataSource(skip_missing=source.skip_missing)

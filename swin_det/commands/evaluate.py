@@ -14,7 +14,7 @@ from swin_det.data.labels.source import DataFlag, DataSource, source_of
 from swin_det.errors import InputError
 from swin_det.evaluation.coco import PREFIX, Metrics, require_scorer
 from swin_det.evaluation.score_card import Cost, RunFacts
-from swin_det.evaluation.selection import describe_data, select_split
+from swin_det.evaluation.selection import describe_data, require_fitting_range, select_split
 from swin_det.inference.labelled import Scoring
 from swin_det.inference.onnx_predictor import OnnxPredictor, is_onnx, load_onnx, refuse_runtime
 from swin_det.log import Notes
@@ -62,7 +62,7 @@ def evaluate(
         images: The folder of the images, if it is not found from the labels.
         skip_missing: Whether to leave out labelled images whose file is absent.
         image_size: The long and the short side to fit images in. Default: that of training.
-        tta: Whether to merge mirrored and rescaled views, in about six times the time.
+        tta: Whether to merge mirrored and rescaled views, in up to six times the time.
         batch_size: The images in each step of each process. It does not change the scores.
         work_dir: The folder for the scores and the report. In that of a training run, they go into
             `test`. Default: one for this checkpoint, under `work_dirs/test`.
@@ -139,6 +139,7 @@ def _evaluate_file(model: OnnxPredictor, path: Path, request: Request, places: P
     split = select_split(source, request.split, model.record, leniency, notes)
     describe_data(source, {"test": [split]}, notes)
     labels = split.annotations
+    require_fitting_range([labels], model.reader.value_range)
     if not model.record.tile and (most := labels.most_objects) > (model.limit or most):
         notes.warn(
             f"An image has {most} objects, and the file finds at most {model.limit}. Export it "

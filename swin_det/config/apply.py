@@ -84,7 +84,7 @@ def _set_switches(cfg: Config, plan: Plan) -> None:
         if "base_batch_size" not in (cfg.get("auto_scale_lr") or {}):
             raise InputError("--auto-scale-lr needs auto_scale_lr.base_batch_size in the config.")
         cfg.auto_scale_lr.enable = True
-    for logger in plan.request.log:
+    for logger in plan.request.loggers:
         runtime.add_logger(cfg, logger)
 
 
@@ -117,6 +117,7 @@ def _set_up_runner(cfg: Config, plan: Plan) -> None:
     if plan.trains:
         data.set_split_file(cfg, WorkFolder(plan.work_dir) / SPLIT if plan.lists_split else None)
         runtime.use_our_checkpointer(cfg)
+        runtime.end_epochs(cfg)
     else:
         cfg.update(dict.fromkeys(_TRAINING_PARTS + _VALIDATION_PARTS))
         cfg.merge_from_dict({"default_hooks.checkpoint": None})

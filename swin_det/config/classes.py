@@ -6,7 +6,7 @@ from typing import Any
 from mmengine.config import Config
 
 from swin_det.config.data import PHASES
-from swin_det.config_dicts import datasets_of, nested_dicts
+from swin_det.config_dicts import datasets_of, nested_dicts, type_name
 from swin_det.data.values import Id
 from swin_det.plugin.mask_head import COCO_CLASSES
 
@@ -18,10 +18,21 @@ _OBJECT_PRIOR = 0.05
 
 
 def set_classes(cfg: Config, classes: Sequence[str]) -> None:
+    before = training_classes(cfg)
+    for loss in _losses_with_class_weights(cfg.model):
+        weights = loss["class_weight"]
+        if set(classes) <= set(before) and len(weights) - len(before) in (0, 1):
+            by_name = dict(zip(before, weights, strict=False))
+            loss["class_weight"] = [*map(by_name.get, classes), *weights[len(before) :]]
     set_class_count(cfg.model, len(classes))
     for phase in PHASES:
         for dataset in datasets_of(cfg, phase):
             dataset["metainfo"] = dict(classes=tuple(classes))
+
+
+def _losses_with_class_weights(model: Any) -> list[dict[str, Any]]:
+    losses = {id(loss): loss for head, _ in counted_heads(model) if (loss := head.get("loss_cls"))}
+    return [loss for loss in losses.values() if isinstance(loss.get("class_weight"), list | tuple)]
 
 
 def training_classes(cfg: Config) -> tuple[str, ...]:
@@ -49,15 +60,16 @@ def counted_heads(model: Any) -> Iterator[tuple[dict[str, Any], str]]:
 
 def set_class_count(model: dict[str, Any], count: int) -> None:
     for head, key in counted_heads(model):
-        # MaskFormer lists a weight for each class, and a last one for "no object".
-        weights = (head.get("loss_cls") or {}).get("class_weight")
-        if isinstance(weights, list) and len(weights) == head[key] + 1 != count + 1:
-            head["loss_cls"]["class_weight"] = [1.0] * count + weights[-1:]
+        # A softmax lists a weight for each class, and a last one for the background. Weights that
+        # differ by class are left for the user to set.
+        weights = (head.get("loss_cls") or {}).get("class_weight") or []
+        if len(weights) == head[key] + 1 and len(set(weights[:-1])) == 1:
+            head["loss_cls"]["class_weight"] = [weights[0]] * count + [weights[-1]]
         head[key] = count
     for node in nested_dicts(model):
-        if node.get("type") == "FCNMaskHead":
+        if type_name(node) == "FCNMaskHead":
             node["type"] = "FewClassMaskHead"
-        if node.get("type") == "RPNHead" and count < COCO_CLASSES:
+        if type_name(node) == "RPNHead" and count < COCO_CLASSES:
             # Spares a short run the steps in which the RPN learns that most anchors are empty.
             prior = dict(type="Normal", name="rpn_cls", std=0.01, bias_prob=_OBJECT_PRIOR)
             init_cfg = dict(type="Normal", layer="Conv2d", std=0.01, override=prior)

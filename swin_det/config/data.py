@@ -8,7 +8,7 @@ from typing import Any
 
 from mmengine.config import Config
 
-from swin_det.config_dicts import datasets_of, nested_dicts
+from swin_det.config_dicts import datasets_of, nested_dicts, type_name
 from swin_det.data.labels.annotations import Annotations
 from swin_det.data.labels.splits import Location, Phase, Split, sets_as_config, sets_in_config
 from swin_det.errors import InputError
@@ -20,7 +20,7 @@ _DATASET, _METRIC = "NamedCocoDataset", "NamedCocoMetric"
 
 def metrics_of(cfg: Config, phase: Phase) -> list[dict[str, Any]]:
     nodes = nested_dicts(cfg.get(f"{phase}_evaluator"))
-    return [node for node in nodes if node.get("type") in ("CocoMetric", _METRIC)]
+    return [node for node in nodes if type_name(node) in ("CocoMetric", _METRIC)]
 
 
 def set_data(cfg: Config, phase: Phase, location: Location) -> None:
@@ -52,14 +52,14 @@ def set_split_file(cfg: Config, file: Path | None) -> None:
     for phase in PHASES:
         for node in (*datasets_of(cfg, phase), *metrics_of(cfg, phase)):
             node.pop("split_file", None)
-            if file and (node["type"] == _DATASET or node.get("sets")):
+            if file and (type_name(node) == _DATASET or node.get("sets")):
                 node["split_file"] = str(file.absolute())
 
 
 def set_scoring(cfg: Config, **options: Any) -> None:
     """Give our metrics those options that are not None."""
     for metric in (*metrics_of(cfg, "val"), *metrics_of(cfg, "test")):
-        if metric["type"] == _METRIC:
+        if type_name(metric) == _METRIC:
             metric.update({key: value for key, value in options.items() if value is not None})
 
 
@@ -96,7 +96,7 @@ def _score_apart(cfg: Config, phase: Phase, locations: list[Location]) -> None:
             files = dict(ann_file=str(file), photos=str(image_folder))
             evaluator.append(metrics[0] | files | dict(type=_METRIC, prefix=None))
     taken = set()
-    for number, metric in enumerate((each for each in evaluator if each["type"] == _METRIC), 1):
+    for number, metric in enumerate((each for each in evaluator if type_name(each) == _METRIC), 1):
         if (prefix := metric.get("prefix") or "coco") in taken:
             metric["prefix"] = f"{prefix}_{number}"
         taken.add(prefix)
@@ -110,7 +110,7 @@ def with_preloaded_annotations(splits: Sequence[Split], *parts: Any) -> Iterator
     it takes to build them. A saved config holds only the paths."""
     nodes = list(nested_dicts(parts))
     for node, split in product(nodes, splits):
-        if node.get("type") == _METRIC and node["ann_file"] == str(split.location.file):
+        if type_name(node) == _METRIC and node["ann_file"] == str(split.location.file):
             node["annotations"] = split.whole_file
         elif "ann_file" in node and _location_of(node) == split.location:
             node["annotations"] = split.annotations
@@ -122,7 +122,7 @@ def with_preloaded_annotations(splits: Sequence[Split], *parts: Any) -> Iterator
 
 def _location_of(dataset: dict[str, Any]) -> Location | None:
     """Return None unless it is a local COCO-format data set."""
-    if dataset.get("type") not in (_DATASET, "CocoDataset") or dataset.get("backend_args"):
+    if type_name(dataset) not in (_DATASET, "CocoDataset") or dataset.get("backend_args"):
         return None
     root, images = Path(dataset.get("data_root") or ""), dataset.get("data_prefix") or {}
     division = dataset.get("part"), bool(dataset.get("covers_classes"))

@@ -9,8 +9,9 @@ from traceback import walk_tb
 from typing import Any
 
 from mmengine.config import Config
+from mmengine.registry import Registry
 
-from swin_det.config_dicts import Overrides
+from swin_det.config_dicts import Overrides, nested_dicts
 from swin_det.constants import CONFIGS
 from swin_det.errors import InputError, MissingOpError, RunError
 from swin_det.weights.zoo import MMDET, find_published, mmdet_configs
@@ -49,6 +50,8 @@ def load_config(path_or_name: str | Path) -> Config:
         path = shipped[name]
     with config_errors(f"Cannot read the config {path}"):
         cfg = Config.fromfile(path)
+        cfg.default_scope = cfg.get("default_scope") or "mmdet"
+        _name_types(cfg)
     if "model" not in cfg:
         raise InputError(f"The config {path} has no model. Give a whole detector's config.")
     return cfg
@@ -66,7 +69,33 @@ def stated_in(cfg: Config, overrides: Overrides, key: str) -> Any:
 
 def merge_options(cfg: Config, options: Mapping[str, Any] | None) -> None:
     with config_errors("Cannot apply --cfg-options"):
-        cfg.merge_from_dict(deepcopy(dict(options or {})))
+        if options:
+            cfg.merge_from_dict(deepcopy(dict(options)))
+            _name_types(cfg)
+
+
+def _name_types(cfg: Config) -> None:
+    """Put names in place of the classes of a pure-Python config, so that all configs are alike."""
+    for node in nested_dicts(list(cfg.values())):
+        for key in node.keys() & {"type", "constructor"}:
+            if hasattr(node[key], "__qualname__"):
+                node[key] = _name_of(node[key], cfg.get("default_scope"))
+
+
+def _name_of(kind: Any, scope: str | None) -> Any:
+    """Return what mmdet's registries call a class or a function, or else its dotted path."""
+    from mmcv import ops
+    from mmdet import registry
+
+    if kind in vars(ops).values() and kind.__name__ in vars(ops):  # mmdet looks there for these
+        return kind.__name__
+    for each in vars(registry).values() if scope == "mmdet" else ():
+        if isinstance(each, Registry):
+            each.import_from_location()
+            known = (each.parent.module_dict if each.parent else {}) | each.module_dict
+            if name := next((name for name in known if known[name] is kind), None):
+                return name
+    return kind if "<locals>" in kind.__qualname__ else f"{kind.__module__}.{kind.__qualname__}"
 
 
 @contextmanager

@@ -7,9 +7,12 @@ from mmengine.config import Config
 from swin_det.config.data import PHASES, metrics_of
 from swin_det.config_dicts import datasets_of, nested_dicts, type_name
 from swin_det.errors import InputError
+from swin_det.plugin.dataset import keeps_labels_apart
 
 # mmdet's transforms that move boxes, and leave masks behind or raise.
 _MOVE_BOXES_ALONE = {"Mosaic", "MixUp", "RandomAffine", "RandomShift", "RandomCenterCropPad"}
+_PLAIN_ROI_HEADS = ("StandardRoIHead", "CascadeRoIHead", "ContextRoIHead")
+_PLAIN_MASK_HEADS = {"FCNMaskHead", "FewClassMaskHead"}
 
 
 def wants_masks(cfg: Config) -> bool:
@@ -29,7 +32,7 @@ def allow_mask_forms(cfg: Config, has_rle: bool, lacks_some: bool) -> None:
     for node in nested_dicts([cfg.get("train_dataloader"), cfg.model]):
         if has_rle and node.get("poly2mask") is False:
             node["poly2mask"] = True  # or mmdet would skip every RLE mask
-        if lacks_some and node.get("type") == "FCNMaskHead":
+        if lacks_some and type_name(node) == "FCNMaskHead":
             node["type"] = "FewClassMaskHead"  # which leaves absent masks out of its loss
 
 
@@ -37,12 +40,32 @@ def require_optional_masks(cfg: Config, cause: str) -> None:
     """Refuse a model that cannot train without masks."""
     if (
         cfg.model.keys() & {"mask_head", "panoptic_head"}
-        or "Mask" in (cfg.model.get("roi_head") or {}).get("type", "")
+        or "Mask" in type_name(cfg.model.get("roi_head") or {})
         or "loss_mask" in (cfg.model.get("bbox_head") or {})  # RTMDet-Ins
     ):
         raise InputError(
             f"{cause}, and {cfg.filename} cannot train without masks. Give it masks, or use a "
             "config such as mask_rcnn_swin_t_finetune or faster_rcnn_swin_t."
+        )
+
+
+def require_some_optional(cfg: Config) -> None:
+    """Refuse a config that would take the box of an object with no mask for its mask."""
+    roi_head = cfg.model.get("roi_head") or {}
+    heads = {
+        type_name(node) for node in nested_dicts(roi_head.get("mask_head")) if "num_classes" in node
+    }
+    obstacle = None
+    if type_name(roi_head) not in _PLAIN_ROI_HEADS or not heads <= _PLAIN_MASK_HEADS:
+        obstacle = type_name(roi_head or cfg.model)
+    for dataset in datasets_of(cfg, "train"):
+        if not keeps_labels_apart(list(map(type_name, dataset.get("pipeline", ())))):
+            obstacle = "a pipeline that mixes images"
+    if obstacle:
+        raise InputError(
+            f"Some objects have no mask, and {obstacle} would learn their boxes as masks. Give "
+            "them masks, or use a config such as mask_rcnn_swin_t_finetune, which leaves them out "
+            "of its mask loss."
         )
 
 

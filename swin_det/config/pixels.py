@@ -67,7 +67,7 @@ def value_range_in(cfg: Config, phase: str) -> ValueRange | None:
 
 def set_value_range(cfg: Config, phase: str, value_range: ValueRange) -> None:
     for dataset in datasets_of(cfg, phase):
-        if dataset["type"] == "NamedCocoDataset":
+        if type_name(dataset) == "NamedCocoDataset":
             dataset["value_range"] = value_range
 
 
@@ -86,7 +86,9 @@ def _with_our_reader(cfg: Config, phase: str, flag: str) -> list[dict[str, Any]]
     """Return the phase's data sets, and refuse `flag` if one reads its images in another way."""
     for dataset in datasets_of(cfg, phase):
         first = (dataset.get("pipeline") or [{}])[0]
-        is_ours = dataset["type"] == "NamedCocoDataset" and type_name(first) == "LoadImageFromFile"
+        is_ours = (
+            type_name(dataset) == "NamedCocoDataset" and type_name(first) == "LoadImageFromFile"
+        )
         has_other_reader = first.get("backend_args") or first.get("ignore_empty")
         if not is_ours or has_other_reader or takes_raw_files(cfg):
             raise InputError(

@@ -67,7 +67,7 @@ def add_logger(cfg: Config, name: str) -> None:
 def fuse_adamw(cfg: Config) -> None:
     """Have AdamW make one pass over each weight, unless the config says how it runs."""
     optimizer = cfg.optim_wrapper.get("optimizer")
-    is_adamw = isinstance(optimizer, dict) and optimizer.get("type") in ("AdamW", "MuonAdamW")
+    is_adamw = isinstance(optimizer, dict) and type_name(optimizer) in ("AdamW", "MuonAdamW")
     if is_adamw and not optimizer.keys() & {"fused", "foreach", "differentiable"}:
         optimizer["fused"] = True
 
@@ -80,6 +80,13 @@ def use_fp32(cfg: Config) -> None:
     cfg.optim_wrapper.type = "OptimWrapper"
     for key in ("loss_scale", "dtype", "use_fsdp"):
         cfg.optim_wrapper.pop(key, None)
+
+
+def end_epochs(cfg: Config) -> None:
+    """Give a run that counts epochs the sampler that draws the same images, an epoch at a time."""
+    sampler = cfg.train_dataloader.get("sampler") or {}
+    if "max_epochs" in cfg.train_cfg and type_name(sampler) == "InfiniteSampler":
+        sampler["type"] = "DefaultSampler"
 
 
 def drop_validation(cfg: Config) -> None:
@@ -110,7 +117,7 @@ def draw_with_mmdet(cfg: Config, folder: Path) -> None:
 def options_without_effect(cfg: Config) -> Iterator[str]:
     """Yield a warning for each option of mmdet's parts that ours, standing in for them, ignore."""
     metrics = [metric for phase in PHASES for metric in metrics_of(cfg, phase)]
-    ours = [metric for metric in metrics if metric["type"] == "NamedCocoMetric"]
+    ours = [metric for metric in metrics if type_name(metric) == "NamedCocoMetric"]
     if any(metric.get("use_mp_eval") for metric in ours):
         yield "The metric's use_mp_eval has no effect, as one process scores quickly enough."
     if any(metric.get("sort_categories") for metric in ours):

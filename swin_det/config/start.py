@@ -10,7 +10,6 @@ from swin_det.config.classes import COCO_NAMES, set_class_count, training_classe
 from swin_det.config_dicts import nested_dicts
 from swin_det.weights.checkpoint import plain
 
-_COCO_ANCHOR_SCALES = [8]
 # What a head's outputs mean, which the shapes of its weights do not show.
 _CONVENTIONS = ("anchor_generator", "bbox_coder")
 _HEADS = ("rpn_head", "bbox_head", "roi_head")
@@ -20,19 +19,21 @@ def take_from_start(cfg: Config, start: Start) -> None:
     if start.replaces_model:
         _take_model(cfg, deepcopy(start.model))
     elif start.model is not None:
-        _take_conventions(cfg.model, start.model)
-    else:  # with one anchor for each ratio, it is taken for one of the published detectors
-        anchors = (cfg.model.get("rpn_head") or {}).get("anchor_generator") or {}
-        if len(anchors.get("scales", ())) > 1 and start.anchors == len(anchors["ratios"]):
-            anchors["scales"] = _COCO_ANCHOR_SCALES
+        take_conventions(cfg.model, start.model)
 
 
-def _take_conventions(model: Any, other: Any) -> None:
+def conventions_of(model: Any) -> list[Any]:
+    """Return the settings that say what a model's outputs mean."""
+    return [node[key] for key in _CONVENTIONS for node in _heads_with(model, key)]
+
+
+def _heads_with(model: Any, key: str) -> list[dict[str, Any]]:
+    return [node for node in nested_dicts([model.get(head) for head in _HEADS]) if key in node]
+
+
+def take_conventions(model: Any, other: Any) -> None:
     for key in _CONVENTIONS:
-        ours, theirs = (
-            [node for node in nested_dicts([each.get(head) for head in _HEADS]) if key in node]
-            for each in (model, other)
-        )
+        ours, theirs = _heads_with(model, key), _heads_with(other, key)
         if len(ours) == len(theirs):
             for node, their_node in zip(ours, theirs, strict=True):
                 if plain(node[key]) != plain(their_node[key]):

@@ -30,6 +30,7 @@ class Records(NamedTuple):
     embedded: Collection[Id] = ()  # the images whose pixels are in their label file
     predicted: Collection[Id] = ()  # the images whose labels are as `predict --save` wrote them
     has_upright_labels: bool = False  # whatever EXIF rotation the stated sizes suggest
+    marks_rle_as_crowd: bool = False  # whether `iscrowd` only says that a mask is no polygon
 
 
 class Position(int):

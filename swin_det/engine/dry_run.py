@@ -36,7 +36,7 @@ class DryRunHook(Hook):
         _require_fitting_neck(model, model_cfg)
         if mmcv_ops.is_supplied():  # an untrained model may find nothing to suppress
             for node in nested_dicts(model_cfg):
-                if node.get("type") in _ROTATED_NMS:
+                if type_name(node) in _ROTATED_NMS:
                     raise MissingOpError(node["type"])
 
     def before_train(self, runner: Runner) -> None:
@@ -63,15 +63,7 @@ def _compute_one_loss(runner: Runner) -> None:
     # A semi-supervised batch has several branches, which only its own sampler can fill.
     if not all(torch.is_tensor(sample.get("inputs")) for sample in samples):
         return
-    try:
-        trial_loss(unwrapped(runner.model), loader.collate_fn(samples))
-    except RuntimeError as error:
-        if "weight tensor should be defined" not in str(error):
-            raise
-        raise InputError(
-            "A loss has a class_weight of the wrong length. It needs a weight for each class, and "
-            f"a last one for the background ({error})."
-        ) from error
+    trial_loss(unwrapped(runner.model), loader.collate_fn(samples))
 
 
 def _require_class_count(model_cfg: Any, classes: tuple[str, ...]) -> None:
@@ -81,6 +73,14 @@ def _require_class_count(model_cfg: Any, classes: tuple[str, ...]) -> None:
                 f"The data set's metainfo names {len(classes)} classes "
                 f"({some_of(map(repr, classes))}), but {type_name(head)} has {key}={head[key]}. "
                 "Make them agree, or give --data, which sets both."
+            )
+        loss = head.get("loss_cls") or {}
+        weights, wanted = loss.get("class_weight"), head[key] + (not loss.get("use_sigmoid"))
+        if isinstance(weights, list | tuple) and len(weights) not in (1, wanted):
+            raise InputError(
+                f"{type_name(head)} has a class_weight of {len(weights)} values, and needs "
+                f"{wanted}: one for each class ({some_of(map(repr, classes))}), and for a softmax "
+                "a last one for the background."
             )
 
 

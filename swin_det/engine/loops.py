@@ -19,7 +19,7 @@ from swin_det.engine.guard import DivergenceGuard
 from swin_det.engine.seeding import seed_step, seeded_loader
 from swin_det.engine.signals import StopRequest, shield_workers
 from swin_det.engine.steps import make_step
-from swin_det.errors import Stopped
+from swin_det.errors import InputError, Stopped
 from swin_det.models.bypass import is_known_code
 from swin_det.plugin.loading import unwrapped
 
@@ -139,6 +139,11 @@ class ResumableEpochLoop(_Resumable, EpochBasedTrainLoop):
         runner.model.train()
         for index, batch in enumerate(self._loaded(), done):
             self._step(index, batch)
+        if lacking := (self._epoch + 1) * steps - self._iter:
+            raise InputError(
+                f"The sampler of train_dataloader gave {steps - lacking} batches for an epoch of "
+                f"{steps}. Use DefaultSampler, or an IterBasedTrainLoop."
+            )
         runner.call_hook("after_train_epoch")
         self._epoch += 1
 

@@ -4,12 +4,14 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader
+
+from swin_det.signal_handlers import handling
 
 _REPEAT_SECONDS = 1  # launchers pass on a signal that the terminal has already delivered
 
@@ -19,16 +21,8 @@ class StopRequest:
         self.signal_number = 0
         self._time = 0.0
 
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        is_main = threading.current_thread() is threading.main_thread()  # only it may listen
-        numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
-        earlier = {number: signal.signal(number, self._note) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in earlier.items():
-                signal.signal(number, handler or signal.SIG_DFL)
+    def listening(self) -> AbstractContextManager[None]:
+        return handling(self._note, signal.SIGINT, signal.SIGTERM)
 
     def _note(self, number: int, frame: Any) -> None:
         if not self.signal_number:

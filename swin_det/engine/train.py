@@ -11,6 +11,7 @@ from typing import Any
 from mmengine.dist import all_gather_object, is_main_process
 
 from swin_det.choices import Request
+from swin_det.config.checks import require_obeyed
 from swin_det.config.loading import load_config, require_keys, stated_in
 from swin_det.config_dicts import Overrides
 from swin_det.constants import LOGGERS
@@ -43,7 +44,7 @@ def train(
     epochs: int | None = None,
     image_size: tuple[int, int] | None = None,
     tile: int | None = None,
-    no_flip: bool = False,
+    no_flip: bool | None = None,
     batch_size: int | None = None,
     accumulate: int | None = None,
     seed: int | None = None,
@@ -53,7 +54,7 @@ def train(
     amp: bool | None = None,
     execution: str = "auto",
     auto_scale_lr: bool = False,
-    log: str | Sequence[str] = (),
+    logger: str | Sequence[str] = (),
     scorer: str | None = None,
     max_detections: int | None = None,
     device: str | None = None,
@@ -76,19 +77,22 @@ def train(
         epochs: The length of the run. The learning rate schedule is scaled to it.
         image_size: The long and the short side to test at. Training sizes scale with it.
         tile: The side of the crops to train on, and of the tiles to validate in, for large images.
-        no_flip: Whether never to mirror images, for classes that tell left from right.
+            0 takes images whole.
+        no_flip: Whether never to mirror images. Default: if the classes' names tell left from
+            right. `False` (`--flip`) leaves it to the config.
         batch_size: The images in each step of each process.
         accumulate: The number of batches whose gradients make one update.
         seed: The random seed. Default: a new one, which is logged.
         work_dir: The folder for checkpoints and results. Default: under `work_dirs/`.
         resume: `True` to continue from the work folder's `last.pth`, or a file to continue from.
         start_from: A trained detector to start from, as a file or a published name (`--from`).
+            Its `image_size`, `tile` and `no_flip` become the defaults.
         amp: Whether to use mixed precision, which is bf16 where the device has it, and else fp16.
             Default: on a GPU, for the shipped Faster, Mask and Cascade R-CNN configs.
         execution: How a step runs. `"stock"` is mmdet's own heads, `"batched"` the step of fixed
             shapes, `"graphed"` that step in CUDA graphs, and `"auto"` the fastest that is possible.
         auto_scale_lr: Whether to scale the learning rate by the total batch size over the recipe's.
-        log: Further loggers, of `"tensorboard"`, `"wandb"` and `"mlflow"`.
+        logger: Further loggers, of `"tensorboard"`, `"wandb"` and `"mlflow"`.
         scorer: `"pycocotools"` or `"hotcoco"`, to have that library compute the same figures.
         max_detections: The most objects to keep and to score in one image.
         device: Where to run, such as `"cpu"` or `"cuda:1"`. Default: a CUDA GPU, else the CPU.
@@ -122,7 +126,7 @@ def train(
         amp=amp,
         execution=execution,
         auto_scale_lr=auto_scale_lr,
-        log=_loggers(log),
+        loggers=_loggers(logger),
         scorer=scorer,
         max_detections=max_detections,
         overrides=Overrides(dict(cfg_options or {})),
@@ -143,6 +147,7 @@ def train(
             resumed = Checkpointer.find_resumed(folder, resume)
         elif wants_to_resume:
             resumed = Checkpointer.find_resumed(folder, None if resume else load_from)
+        require_obeyed(cfg, request.overrides, ("train", "val"), bool(resumed))
         checkpoint = resumed
         if resumed is None and (first := start_from or load_from):
             if source:
@@ -165,11 +170,11 @@ def train(
         return _report(runner, folder)
 
 
-def _loggers(log: str | Sequence[str]) -> tuple[str, ...]:
-    names = [log] if isinstance(log, str) else list(log)
+def _loggers(given: str | Sequence[str]) -> tuple[str, ...]:
+    names = [given] if isinstance(given, str) else list(given)
     for name in names:
         if name not in LOGGERS:
-            raise InputError(f"--log takes {', '.join(LOGGERS)}, not {name!r}.")
+            raise InputError(f"--logger takes {', '.join(LOGGERS)}, not {name!r}.")
         import_extra(name, name)
     return tuple(names)
 

@@ -20,6 +20,7 @@ from swin_det.data.labels.annotations import Annotations
 from swin_det.data.labels.instance_records import inside
 from swin_det.data.values import Id, Record, as_name, id_order
 from swin_det.errors import InputError, import_extra
+from swin_det.evaluation import lvis
 from swin_det.evaluation.matching import Row, match
 from swin_det.evaluation.mistakes import Mistakes, find_mistakes
 from swin_det.evaluation.ranking import Ranking
@@ -96,23 +97,42 @@ def score_detections(
     if "segm" in kinds and truth.instances and not truth.has_masks:
         kinds = ["bbox"]
         notes.warn(f"{truth.path} has no masks; scoring boxes alone.")
-    limit = max_detections or limit_of(truth)
-    _describe_limit(truth, detections, limit, max_detections is None, notes)
+    if lvis.applies_to(truth):
+        limit = max_detections or lvis.MAX_DETECTIONS
+        detections = lvis.counted(detections, truth, limit, scorer)
+        notes.info(lvis.describe_rule(limit))
+    else:
+        limit = max_detections or limit_of(truth)
+        _describe_limit(truth, detections, limit, max_detections is None, notes)
 
     numbered, limits = Numbered(truth, detections, classes), [min(1, limit), min(10, limit), limit]
-    in_order_of_id = np.argsort([numbered.image_number[image.id] for image in truth.images])
+    if "segm" in kinds and (lacking := len(numbered.without_masks)):
+        notes.info(f"Mask AP leaves out the {lacking} images whose labels are boxes alone.")
     metrics: Metrics = {}
     rankings = {}
     for kind in kinds:
         labels, found = numbered.labels(kind), numbered.detections(kind) if truth.instances else []
-        ap, recall, rankings[kind] = match(labels, found, len(classes), limits, in_order_of_id)
+        ap, recall, rankings[kind] = match(
+            labels, found, len(classes), limits, numbered.in_order_of_id
+        )
         if scorer and labels:
             files = numbered.data_set(labels), numbered.data_set(found)
             ap, recall = _by_library(scorer, *files, kind, limits)
         figures = dict(zip(FIGURES, _summary(ap, recall), strict=True))
         figures |= {BY_CLASS + name: _mean(ap[:, n, 0]) for n, name in enumerate(truth.classes)}
+        for group, names in lvis.frequency_groups(truth).items():
+            figures[f"AP{group}"] = _mean(ap[:, np.isin(classes, names), 0])
         metrics |= {f"{kind}_{key}": value for key, value in figures.items()}
     return Evaluation(truth, detections, classes, metrics, rankings, notes)
+
+
+def ap_by_class(
+    numbered: "Numbered", classes: int, kind: str, ious: np.ndarray, limit: int
+) -> list[float | None]:
+    """Return the AP of the first classes, as the mean over other IoUs than COCO's."""
+    rows = numbered.labels(kind), numbered.detections(kind)
+    ap = match(*rows, classes, [limit], numbered.in_order_of_id, ious).ap
+    return [_mean(ap[:, number, 0]) for number in range(classes)]
 
 
 def limit_for(most_objects: int) -> int:
@@ -197,6 +217,9 @@ class Numbered:
         self._images = {image.id: image for image in truth.images}
         # In order of id, which is how pycocotools breaks ties in score.
         self.image_number = {key: n for n, key in enumerate(sorted(self._images, key=id_order), 1)}
+        self.in_order_of_id = np.argsort([self.image_number[image.id] for image in truth.images])
+        with_masks = {item.image_id for item in truth.instances if item.segmentation}
+        self.without_masks = {item.image_id for item in truth.instances} - with_masks
         self._class_number = {key: n for n, key in enumerate(truth.category_ids(classes), 1)}
         self._sizes = self._canvas_sizes()
 
@@ -213,17 +236,17 @@ class Numbered:
     def detections(self, kind: str) -> list[Row]:
         rows = []
         for ids, item in self._numbered(self._found):
+            image = self._images[item.image_id]
+            is_excused = self._classes[ids[2] - 1] in image.partly_labelled
             if kind == "bbox":
-                box, image = (
-                    item.bbox or box_of(item.segmentation or []),
-                    self._images[item.image_id],
-                )
+                box = item.bbox or box_of(item.segmentation or [])
                 box = inside(box, image) if image.has_clipped_boxes else box
-                rows.append(Row(*ids, box[2] * box[3], 0, item.score, box))
-            elif item.segmentation:
+                rows.append(Row(*ids, box[2] * box[3], 0, item.score, box, None, is_excused))
+            elif item.segmentation and image.id not in self.without_masks:
                 mask = self._rle(item)
                 score = item.score if item.mask_score is None else item.mask_score
-                rows.append(Row(*ids, float(rle.area(mask)), 0, score, box_of(mask), mask))
+                area = float(rle.area(mask))
+                rows.append(Row(*ids, area, 0, score, box_of(mask), mask, is_excused))
         return rows
 
     def _numbered(

@@ -27,6 +27,7 @@ class Row(NamedTuple):
     score: float
     bbox: Sequence[float]
     segmentation: Any = None  # as RLE, where masks are scored
+    is_excused: bool = False  # whether a detection that finds no label is not counted as wrong
 
 
 class Matched(NamedTuple):
@@ -38,7 +39,12 @@ class Matched(NamedTuple):
 
 
 def match(
-    labels: list[Row], found: list[Row], classes: int, limits: Sequence[int], images: np.ndarray
+    labels: list[Row],
+    found: list[Row],
+    classes: int,
+    limits: Sequence[int],
+    images: np.ndarray,
+    thresholds: np.ndarray = IOUS,
 ) -> Matched:
     """Score one kind of shape. `limits` are on a class's detections in one image, the largest last.
     `images` has the index of the image that each image id stands for."""
@@ -48,15 +54,17 @@ def match(
     crowds = _column(labels, "iscrowd", bool)
     counts = _has_size(labels) & ~crowds  # [areas, L]
 
-    is_right = np.zeros((len(_AREAS), len(IOUS), len(found)), bool)
-    is_ignored = np.repeat(~_has_size(found)[:, None], len(IOUS), 1)
-    is_taken = np.zeros((len(_AREAS), len(IOUS), len(labels)), bool)
-    detections, targets, ious = _near_pairs(labels, found, label_groups, groups)
+    is_right = np.zeros((len(_AREAS), len(thresholds), len(found)), bool)
+    is_ignored = np.repeat(
+        (~_has_size(found) | _column(found, "is_excused", bool))[:, None], len(thresholds), 1
+    )
+    is_taken = np.zeros((len(_AREAS), len(thresholds), len(labels)), bool)
+    detections, targets, ious = _near_pairs(labels, found, label_groups, groups, thresholds.min())
     order = np.lexsort((targets, ious, detections, places[detections]))
     # In each round, every group's next detection takes its label.
     for pairs in np.split(order, np.flatnonzero(np.diff(places[detections[order]])) + 1):
         detection, label, size = detections[pairs], targets[pairs], len(pairs)
-        is_free = (ious[pairs] >= IOUS[:, None]) & (~is_taken[:, :, label] | crowds[label])
+        is_free = (ious[pairs] >= thresholds[:, None]) & (~is_taken[:, :, label] | crowds[label])
         # A label that counts comes before any that does not, and then the higher IoU.
         preference = (np.arange(1, size + 1) + size * counts[:, None, label]) * is_free
         best = np.maximum.reduceat(preference, np.flatnonzero(np.diff(detection, prepend=-1)), 2)
@@ -66,7 +74,7 @@ def match(
         is_right[area, iou, detection[chosen]] = counts[area, label[chosen]]
         is_ignored[area, iou, detection[chosen]] = ~counts[area, label[chosen]]
 
-    shape = (len(IOUS), classes, len(_AREAS))
+    shape = (len(thresholds), classes, len(_AREAS))
     matched = Matched(np.full(shape, -1.0), np.full((*shape, len(limits)), -1.0), {})
     scores, ids, label_ids = (
         _column(found, "score", float),
@@ -123,7 +131,11 @@ def _has_size(rows: list[Row]) -> np.ndarray:
 
 
 def _near_pairs(
-    labels: list[Row], found: list[Row], label_groups: np.ndarray, groups: np.ndarray
+    labels: list[Row],
+    found: list[Row],
+    label_groups: np.ndarray,
+    groups: np.ndarray,
+    min_iou: float,
 ) -> tuple[np.ndarray, ...]:
     """Return the detection, the label and the IoU of each pair that could match."""
     shared = np.intersect1d(label_groups, groups)
@@ -134,7 +146,7 @@ def _near_pairs(
     for start, stop, first, last in zip(*ends, strict=True):
         crowds = [row.iscrowd for row in labels[first:last]]
         ious = rle.iou(_shapes(found[start:stop]), _shapes(labels[first:last]), crowds)
-        rows, columns = np.nonzero(ious >= IOUS[0])
+        rows, columns = np.nonzero(ious >= min_iou)
         pairs.append((rows + start, columns + first, ious[rows, columns]))
     return tuple(map(np.concatenate, zip(*pairs, strict=True)))
 
@@ -149,4 +161,4 @@ def _ap(is_right: np.ndarray, is_ignored: np.ndarray, labelled: int) -> np.ndarr
     """Return a class's AP at each IoU, from [IoUs, D] with the best detection first."""
     peaks = is_right.any(0)
     counted = (~is_ignored).cumsum(1)[:, peaks]
-    return interpolated_ap(is_right[:, peaks].cumsum(1), counted, np.full(len(IOUS), labelled))
+    return interpolated_ap(is_right[:, peaks].cumsum(1), counted, np.full(len(is_right), labelled))

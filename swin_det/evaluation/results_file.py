@@ -13,12 +13,15 @@ from swin_det.data.labels.results import read_results
 from swin_det.data.labels.seen import Seen
 from swin_det.data.labels.source import DataFlag, DataSource, Source, source_of
 from swin_det.data.labels.splits import Split, read_files
+from swin_det.data.values import Record, read_json
 from swin_det.errors import InputError
-from swin_det.evaluation.coco import PREFIX, Metrics, require_scorer, score_detections
+from swin_det.evaluation.coco import PREFIX, Evaluation, Metrics, require_scorer, score_detections
 from swin_det.evaluation.score_card import ScoreCard
 from swin_det.evaluation.selection import account_for_files, describe_data, select_split
 from swin_det.log import Notes
-from swin_det.work_folder import DETECTIONS, PREDICTIONS, SCORES, SEEN
+from swin_det.work_folder import DETECTIONS, ORIGIN, PREDICTIONS, SCORES
+
+_SCORING_MINIMUM, _FULL_AP = 0.05, 0.9999
 
 
 def score(
@@ -49,10 +52,8 @@ def score(
         if format_of(place.file) is not coco:
             account_for_files(source, [chosen], notes)
     describe_data(source, {"test": [chosen]}, notes)
-    if results.is_dir() or results.suffix.lower() == ".yaml":
-        results = DataSource(results).for_testing(split)[0].file
     with without_collection():
-        detections, problems = read_results(results, chosen.whole_file)
+        detections, problems = read_results(results, chosen.whole_file, split)
         notes.warn(*(f"{problem.file}: {problem}" for problem in problems))
         _require_same_split(detections, chosen, results)
         notes.log()
@@ -62,17 +63,42 @@ def score(
         )
         detections = [item for item in detections if item.image_id in scored]
         evaluation = score_detections(chosen.annotations, detections, kinds, scorer, max_detections)
+    _require_whole(evaluation, results)
     evaluation.notes.log()
     return {PREFIX + key: value for key, value in evaluation.metrics.items()}
+
+
+def _origin_of(results: Path) -> Record:
+    """Return what `predict` noted beside its results, or nothing for another file."""
+    file = results.parent / ORIGIN
+    return read_json(file) if results.name == PREDICTIONS and file.is_file() else {}
+
+
+def _require_whole(evaluation: Evaluation, results: Path) -> None:
+    """AP needs the weak detections too, unless the strong ones already find everything."""
+    scores = {item.score for item in evaluation.detections}
+    at_50 = [value for key, value in evaluation.metrics.items() if key.endswith("_mAP_50")]
+    if all(value is None or value > _FULL_AP for value in at_50):
+        return
+    if (cut := _origin_of(results).get("min_score", 0)) > _SCORING_MINIMUM:
+        raise InputError(
+            f"{results} has only the detections that score {cut} or more, so its AP would be too "
+            f"low. Predict again with --score {_SCORING_MINIMUM}, or use `swin-det test`."
+        )
+    if len(scores) > 1 and min(scores) > 2 * _SCORING_MINIMUM:
+        evaluation.notes.warn(
+            f"No detection scores under {min(scores):.2g}. If weaker ones were cut, this is the AP "
+            f"at that threshold, and the model's own, at {_SCORING_MINIMUM}, may be higher."
+        )
 
 
 def _as_its_model_was_scored(
     source: Source, name: str | None, results: Path, notes: Notes
 ) -> Split:
     """Choose the images by what `train`, `test` or `predict` left beside their results."""
-    card, seen = results.with_name(SCORES), results.with_name(SEEN)
-    if results.name == PREDICTIONS and seen.is_file():
-        record = RunRecord(seen=Seen.from_text(seen.read_text()))
+    card = results.parent / SCORES
+    if seen := _origin_of(results).get("seen"):
+        record = RunRecord(seen=Seen.from_text(seen))
         return select_split(source, name, record, STRICT, notes)
     if not (
         results.name == DETECTIONS and card.is_file() and (names := ScoreCard.read(card).names)

@@ -1,11 +1,14 @@
 """Choose the labelled images to score on. Every command that scores does so here."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from swin_det.choices import RunRecord
+from swin_det.data.labels.annotations import Annotations
 from swin_det.data.labels.division import Division, Rule
 from swin_det.data.labels.earlier_holdout import Part, fingerprint
 from swin_det.data.labels.formats import coco, format_of, role_of_file
+from swin_det.data.labels.formats.instance_masks import LIKE_CLASS_MAPS
 from swin_det.data.labels.identity import Identity
 from swin_det.data.labels.image_records import Leniency
 from swin_det.data.labels.problems import refuse_errors
@@ -20,6 +23,8 @@ from swin_det.data.labels.splits import (
     read_files,
     warnings_of,
 )
+from swin_det.data.media.bit_depth import ValueRange, fits
+from swin_det.data.media.images import find_range
 from swin_det.errors import InputError
 from swin_det.log import Notes
 
@@ -142,6 +147,18 @@ def _as_in_earlier_formats(
     return split
 
 
+def require_fitting_range(scored: Sequence[Annotations], value_range: ValueRange | None) -> None:
+    """Refuse to score images that the model's range of values would clip, or leave nearly black."""
+    found = value_range and find_range([image for labels in scored for image in labels.images])
+    if value_range and found and not fits(found, value_range):
+        raise InputError(
+            "The images to score have values from {:g} to {:g}, and the model's range is {:g} to "
+            "{:g}. ".format(*found, *value_range)
+            + "Say which values become black and white, with --cfg-options "
+            "'value_range=(LOW,HIGH)', or convert the images to 8 bits."
+        )
+
+
 def account_for_files(source: Source, splits: Iterable[Split], notes: Notes) -> None:
     """Say which of the source's files are unused, and refuse data whose labels would be lost."""
     accounts = source.accounts(files_of(splits))
@@ -153,8 +170,13 @@ def account_for_files(source: Source, splits: Iterable[Split], notes: Notes) -> 
 
 def describe_data(source: Source, splits: Mapping[Phase, Sequence[Split]], notes: Notes) -> None:
     """Say what is doubtful in the labels, and what each split holds."""
+    warnings = warnings_of(splits)
+    if (
+        doubts := [each for each in warnings if each.kind == LIKE_CLASS_MAPS]
+    ) and source.may_mistake_class_maps:
+        refuse_errors([replace(each, severity="error") for each in doubts])
     notes.warn(*source.found.notes)
-    notes.warn(*(f"{problem.file}: {problem}" for problem in warnings_of(splits)))
+    notes.warn(*(f"{problem.file}: {problem}" for problem in warnings))
     for labels in files_of(split for each in splits.values() for split in each):
         notes.info(*(f"{labels.path}: {note}" for note in labels.notes))
     for phase, each in splits.items():

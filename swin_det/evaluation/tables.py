@@ -8,6 +8,7 @@ import numpy as np
 from swin_det.data.geometry.masks import AREA_RANGES
 from swin_det.evaluation.coco import BY_CLASS, FIGURES, KINDS, Evaluation
 from swin_det.evaluation.error_types import Breakdown
+from swin_det.evaluation.lvis import FREQUENCIES
 
 Table = list[list[str]]  # the first row is the heading
 
@@ -56,6 +57,7 @@ def _tables(metrics: Mapping[str, float | None], prefix: str, name: str) -> list
         return lines if any(line[-1] for line in lines) else [line[:-1] for line in lines]
 
     figures = [(key, title, _reason(title.split()[-1])) for key, title in FIGURES.items()]
+    figures += [(f"AP{key}", f"AP {word}", _reason("")) for key, word in FREQUENCIES.items()]
     by_class = [(BY_CLASS + name, name, "no labelled object of this class") for name in classes]
     tables = [
         table([f"Figure{name}", *(KINDS[kind] for kind in kinds)], figures),

@@ -73,6 +73,10 @@ def has_masks(model: Any) -> bool:
     return hasattr(model, "roi_head") and model.roi_head.with_mask
 
 
+def has_score_factors(model: Any) -> bool:
+    return _kind(getattr(model, "bbox_head", None)) == "ATSSHead"
+
+
 def _kind(part: object) -> str:
     return plain_name(type(part).__name__)
 

@@ -16,7 +16,7 @@ from swin_det.export.boxes import (
     is_wide,
     suppressed,
 )
-from swin_det.export.exportable import stages_of
+from swin_det.export.exportable import has_score_factors, stages_of
 from swin_det.export.onnx_ops import count_to, divide, sizes_of
 from swin_det.export.pooling import pooled
 from swin_det.plugin.box_head import ContextRoIHead
@@ -82,7 +82,7 @@ def one_stage(
     model: Any, levels: Levels, limits: Tensor, min_score: Tensor, of_final_score: bool
 ) -> Found:
     """For RetinaNet's head and ATSS's, whose third map is a factor of the score. mmdet holds only
-    the class's score to `min_score`, and `predict` the final one."""
+    the class's score to `min_score`, and `predict` the final one unless `min_score` is negative."""
     head, settings, by_level = model.bbox_head, model.test_cfg, []
     for level, (logits, deltas, *factors) in enumerate(zip(*head(levels), strict=True)):
         highest, best = best_of(by_anchor(logits, 1).reshape(-1), settings.get("nms_pre", -1))
@@ -94,7 +94,10 @@ def one_stage(
         by_level.append((anchors, by_anchor(deltas, 4)[anchor], scores, class_scores, labels))
     anchors, deltas, scores, class_scores, labels = map(torch.cat, zip(*by_level, strict=True))
     boxes = decoded(head.bbox_coder, anchors, deltas, limits)
-    passes = is_wide(boxes, settings) & ((scores if of_final_score else class_scores) > min_score)
+    held = class_scores
+    if of_final_score and has_score_factors(model):
+        held, min_score = torch.where(min_score < 0, class_scores, scores), min_score.abs()
+    passes = is_wide(boxes, settings) & (held > min_score)
     return suppressed(Found(boxes, scores, labels), passes, settings)
 
 

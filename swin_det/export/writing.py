@@ -14,7 +14,13 @@ from swin_det.constants import EXPORT_PARTS
 from swin_det.data.labels.source import DataFlag
 from swin_det.errors import InputError, RunError
 from swin_det.export import checks, on_data, tracing
-from swin_det.export.exportable import has_masks, plain_resize, require_exportable, resizing_of
+from swin_det.export.exportable import (
+    has_masks,
+    has_score_factors,
+    plain_resize,
+    require_exportable,
+    resizing_of,
+)
 from swin_det.export.quantizing import quantize
 from swin_det.files import writing_to
 from swin_det.inference.onnx_file import OnnxFile
@@ -146,7 +152,7 @@ def _metadata(saved: SavedModel, part: str) -> dict[str, Any]:
     return facts | dict(
         category_ids=saved.category_ids,
         nms_iou=settings["nms"]["iou_threshold"],
-        min_score=settings.get("score_thr", 0),
+        min_score=settings.get("score_thr", 0) * (-1 if has_score_factors(model) else 1),
         mask_threshold=settings["mask_thr_binary"] if has_masks(model) else None,
         max_detections=max_detections_of(saved.settings),
         raw_channels=saved.reader.channels if saved.reader.is_raw else None,

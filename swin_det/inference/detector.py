@@ -111,7 +111,7 @@ class Detector:
                 0 takes the image whole. Default: as in training.
             whole_image: Whether to merge the tiles with one pass over the whole image, which
                 finds objects that are larger than a tile.
-            tta: Whether to merge mirrored and rescaled views, in about six times the time.
+            tta: Whether to merge mirrored and rescaled views, in up to six times the time.
             max_detections: The most objects in one image or tile. Reaching it gives a warning.
             proposals: The number of boxes that the RPN passes on. Fewer are quicker.
             classes: The names of the classes to keep. Default: all.
@@ -157,7 +157,7 @@ class Detector:
                 0 takes the image whole. Default: as in training.
             whole_image: Whether to merge the tiles with one pass over the whole image, which
                 finds objects that are larger than a tile.
-            tta: Whether to merge mirrored and rescaled views, in about six times the time.
+            tta: Whether to merge mirrored and rescaled views, in up to six times the time.
             batch_size: The images in each pass. It does not change the results.
             max_detections: The most objects in one image or tile. Reaching it gives a warning.
             proposals: The number of boxes that the RPN passes on. Fewer are quicker.

@@ -28,7 +28,7 @@ from swin_det.reporting.detection_files import result_record
 from swin_det.reporting.results_file import ResultsFile
 
 if TYPE_CHECKING:
-    from swin_det.data.media.video import Frame
+    from swin_det.data.media.frames import Frame
 
 
 class _Picture(NamedTuple):
@@ -37,7 +37,6 @@ class _Picture(NamedTuple):
     item: Media
     pixels: np.ndarray
     frame: "Frame | None" = None
-    number: int | None = None  # of the frame
 
 
 class _Answers(NamedTuple):
@@ -127,11 +126,11 @@ class Job:
             return f"Skipped {str(item.path)!r}: {error.reason}."
 
     def _readable_frames(self, item: Media) -> Iterator[_Picture]:
-        from swin_det.data.media.video import read_frames
+        from swin_det.data.media.frames import read_frames
 
         try:
-            for number, frame in enumerate(read_ahead(read_frames(item.path), self.threads.files)):
-                yield _Picture(item, frame.pixels, frame, number)
+            for frame in read_ahead(read_frames(item.path), self.threads.files):
+                yield _Picture(item, frame.pixels, frame)
         except InputError as error:
             self._skip(str(error))
 
@@ -178,8 +177,9 @@ class Job:
     def _record(self, picture: _Picture, found: Detections) -> None:
         item = picture.item
         image_id = self.image_ids.get(item.name, self.results.images + 1)
-        saved_as = self.sets.add(item, picture.number, picture.pixels, found)
-        names = dict(file_name=item.name, frame=picture.number, saved_as=saved_as)
+        number = picture.frame and picture.frame.number
+        saved_as = self.sets.add(item, number, picture.pixels, found)
+        names = dict(file_name=item.name, frame=number, saved_as=saved_as)
         objects = annotations_of(found, image_id, self.category_ids)
         for each in objects:
             each.bbox = [round(side, 3) for side in each.bbox]

@@ -1,9 +1,7 @@
 """Images, folders or videos, to drawn copies and a COCO `results.json`."""
 
 import signal
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -23,6 +21,7 @@ from swin_det.inference.overlap import Threads, cores_at_hand
 from swin_det.inference.saving import check_formats, saving_labels
 from swin_det.log import logger, logging_warnings, progress_bar
 from swin_det.reporting.results_file import writing_results
+from swin_det.signal_handlers import handling
 from swin_det.work_folder import WorkFolder
 
 
@@ -69,12 +68,13 @@ def predict(
     options: Any = dict(score=score, tile=tile, batch_size=batch_size, **selection)
     detect: Callable[..., Iterator[Detections]] = partial(Detector(model).predict_each, **options)
     list(detect([]))  # so that a bad option is one error, and not a warning for each image
+    used = (model.threshold or 0) if score == "auto" else score
     category_ids = labels.category_ids(model.classes) if labels else model.category_ids
 
     with (
         WorkFolder(out).locked(),
-        _interrupting_on_sigterm(),
-        writing_results(out, model.record.seen) as results,
+        handling(signal.default_int_handler, signal.SIGTERM),  # so that it cleans up
+        writing_results(out, model.record.seen, used) as results,
         saving_labels(out, save, model.classes, category_ids) as sets,
         progress_bar(len(media), "image") as bar,
     ):
@@ -96,19 +96,5 @@ def predict(
     if failures:
         listing = some_of(failure.rstrip(".") for failure in failures)
         raise RunError(f"The results are complete, but other files are not: {listing}.")
-    used = (model.threshold or 0) if score == "auto" else score
     counts, times = dict(job.counts.most_common()), (perf_counter() - start, job.model_seconds)
     return Summary(results.images, counts, job.skipped, used, *times)
-
-
-@contextmanager
-def _interrupting_on_sigterm() -> Iterator[None]:
-    """For work that cleans up after Ctrl-C, and has no step to finish."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, earlier or signal.SIG_DFL)

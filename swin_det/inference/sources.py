@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from swin_det.data.media.files import find_media, is_video
+from swin_det.data.media.files import find_media, kind_of
 from swin_det.errors import InputError
 from swin_det.inference.pixels import ImageLike, PixelReader, is_one_image
 
@@ -22,7 +22,7 @@ class Photo(NamedTuple):
 def holds_many(source: object) -> bool:
     """Whether it is the path of a folder or a video."""
     path = Path(source).expanduser() if isinstance(source, str | PathLike) else None
-    return path is not None and (is_video(path) or os.path.isdir(path))  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
+    return path is not None and (os.path.isdir(path) or kind_of(path) == "video")  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
 
 
 def read_each(
@@ -37,15 +37,15 @@ def read_each(
         elif not holds_many(source):
             yield Photo(reader.read(source), Path(source))
         else:
-            for path, _ in find_media([Path(source)]):
-                yield from _in_file(path, reader)
+            for item in find_media([Path(source)]):
+                yield from _in_file(item.path, item.is_video, reader)
 
 
-def _in_file(path: Path, reader: PixelReader) -> Iterator[Photo]:
-    if is_video(path):
-        from swin_det.data.media.video import read_frames  # PyAV is slow to import
+def _in_file(path: Path, is_video: bool, reader: PixelReader) -> Iterator[Photo]:
+    if is_video:
+        from swin_det.data.media.frames import read_frames  # PyAV is slow to import
 
-        for number, frame in enumerate(read_frames(path)):
-            yield Photo(reader.read(frame.pixels), path, number)
+        for frame in read_frames(path):
+            yield Photo(reader.read(frame.pixels), path, frame.number)
     else:
         yield Photo(reader.read(path), path)

@@ -30,7 +30,7 @@ def build_model(model: dict[str, Any], scope: str | None = None) -> Any:
                 f"The backbone has type='SwinTransformer', mmdet's class, which does not take "
                 f"{', '.join(sorted(foreign))}. Use type='SwinBackbone', which does."
             )
-        if node.get("type") == "MMSyncBN" and not is_distributed():  # it needs a process group
+        if type_name(node) == "MMSyncBN" and not is_distributed():  # it needs a process group
             node["type"] = "BN"
             node.pop("stats_mode", None)
     teacher = model.get("teacher_config")  # mmdet's own give it from the root of its repository

@@ -15,6 +15,7 @@ from swin_det.config.loading import load_config
 from swin_det.config.masks import predicts_masks
 from swin_det.config.parts import set_pruning, use_our_parts
 from swin_det.config.pixels import loading_step, resizing_steps
+from swin_det.config.start import conventions_of, take_conventions
 from swin_det.config_dicts import datasets_of, nested_dicts, type_name
 from swin_det.constants import CONFIGS
 from swin_det.errors import InputError
@@ -56,6 +57,16 @@ def vetted_config(checkpoint: Checkpoint) -> Config | None:
     except InputError:
         return None
     return cfg
+
+
+def vetted_conventions(checkpoint: Checkpoint) -> dict[str, Any] | None:
+    """Return the model that a checkpoint states, if its anchors and box coding can be built."""
+    model = checkpoint.stated_model
+    try:
+        _require_allowed(conventions_of(model or {}), [], checkpoint.source)
+    except InputError:
+        return None
+    return model
 
 
 def testing_config(checkpoint: Checkpoint) -> Config:
@@ -161,8 +172,15 @@ def _fitting_config(checkpoint: Checkpoint) -> Config:
             if needs_plain_box_heads(cfg.model, checkpoint):
                 use_plain_box_heads(cfg.model)
             if not describe_mismatch(weights_outline(cfg.model, class_count), weights):
+                if checkpoint.stated_model is None and conventions_of(cfg.model):
+                    raise InputError(
+                        f"{source} holds no config. Its weights fit {name}, but their shapes do "
+                        f"not show its anchors. If it was trained with {name}, give that as its "
+                        "config: `--config CONFIG`, or `swin-det test CONFIG CHECKPOINT`."
+                    )
+                take_conventions(cfg.model, checkpoint.stated_model or {})
                 set_class_count(cfg.model, class_count)
-                logger.info(f"{source} holds no config; its weights fit {name}.")
+                logger.info(f"{source} holds no config of mmdet 3; its weights fit {name}.")
                 return cfg
     raise InputError(
         f"{source} holds no config, and its weights fit no shipped one. Give its config: "

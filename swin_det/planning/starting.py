@@ -12,7 +12,7 @@ from swin_det.config.classes import COCO_NAMES
 from swin_det.config.loading import config_errors
 from swin_det.errors import InputError
 from swin_det.planning.building import class_layers, weights_outline
-from swin_det.planning.saved import vetted_config
+from swin_det.planning.saved import vetted_config, vetted_conventions
 from swin_det.weights.checkpoint import Checkpoint
 from swin_det.weights.fitting import describe_mismatch, is_past_stage
 from swin_det.weights.layouts import (
@@ -29,8 +29,7 @@ from swin_det.weights.layouts import (
 def choose_start(cfg: Config, plan: Plan, checkpoint: Checkpoint) -> tuple[Start, str]:
     """Return what the config takes from a trained detector, and how they still differ, if so."""
     own = vetted_config(checkpoint)
-    anchors = len(checkpoint.weights.get("rpn_head.rpn_cls.bias", ()))
-    start = Start(None if own is None else own.model, anchors)
+    start = Start(vetted_conventions(checkpoint) if own is None else own.model)
     draft = apply(cfg, replace(plan, start=start))
     mismatch = _describe_misfit(draft, checkpoint)
     if mismatch and own is not None and (draft.get("from_detector") or {}).get("take_its_model"):

@@ -22,11 +22,12 @@ from swin_det.config_dicts import nested_dicts, type_name
 from swin_det.data.labels.splits import RunData
 from swin_det.errors import InputError
 from swin_det.evaluation.coco import scoring_limit
+from swin_det.evaluation.selection import require_fitting_range
 from swin_det.log import Notes
 from swin_det.planning.earlier_lite import needs_plain_box_heads, use_plain_box_heads
 from swin_det.planning.saved import testing_config
 from swin_det.planning.starting import choose_start
-from swin_det.planning.views import views_of
+from swin_det.planning.views import Variety, variety_in_training, views_of
 from swin_det.plugin.metric import is_standard_coco
 from swin_det.weights.checkpoint import Checkpoint, read_checkpoint
 
@@ -124,26 +125,24 @@ def plan_testing(
     if saved.tile:
         notes.info(f"Scoring in tiles of {saved.tile} pixels, as in training.")
     if request.tta:
-        plan = replace(plan, views=_views_for_testing(draft, saved.no_flip, notes))
+        plan = replace(
+            plan, views=_views_for_testing(draft, variety_in_training(cfg, checkpoint), notes)
+        )
     notes += data.notes
     notes.warn(limits.describe_limit(draft.model, limits.most_objects_in(splits, saved.tile)))
-    has_no_range = plan.record.value_range is None and not pixels.takes_raw_files(draft)
-    if has_no_range and any(image.has_high_bit_depth for each in labels for image in each.images):
-        notes.warn(
-            "The checkpoint knows no range for images of over 8 bits, so their high byte is kept. "
-            "That leaves 10- to 14-bit data nearly black."
-        )
+    if not (pixels.takes_raw_files(draft) or request.overrides.sets("value_range")):
+        require_fitting_range(labels, plan.record.value_range)
     notes.warn(*runtime.options_without_effect(draft))
     return plan, notes
 
 
-def _views_for_testing(draft: Config, no_flip: bool, notes: Notes) -> tuple[View, ...]:
-    views = views_of(draft, no_flip)
+def _views_for_testing(draft: Config, variety: Variety, notes: Notes) -> tuple[View, ...]:
+    views = views_of(draft, variety)
     metrics = [type_name(node) for node in nested_dicts(draft.test_evaluator) if "type" in node]
     if others := [name for name in metrics if name != "NamedCocoMetric"]:
         raise InputError(f"--tta gives boxes and masks for COCO's metric, not for {others[0]}.")
     count = sum(len(view.flips) for view in views)
     whose = " of the config's tta_pipeline" if draft.get("tta_pipeline") else ""
-    unmirrored = " None is mirrored, as training had --no-flip." if no_flip else ""
+    unmirrored = "" if variety.is_mirrored else " None is mirrored, as no training image was."
     notes.info(f"Test-time augmentation merges {count} views{whose}.{unmirrored}")
     return views

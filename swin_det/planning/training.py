@@ -15,12 +15,10 @@ from swin_det.choices import HoldOut, Plan, Request, RunRecord
 from swin_det.config import flips, limits, masks, parts, pixels, runtime, schedule
 from swin_det.config.apply import apply
 from swin_det.config.classes import training_classes
-from swin_det.config.image_size import rounded_size, test_scale
-from swin_det.config.runtime import (
-    Machine,
-)
+from swin_det.config.image_size import fixed_anchors, rounded_size, test_scale
+from swin_det.config.runtime import Machine
 from swin_det.config_dicts import datasets_of, type_name
-from swin_det.constants import COCO_MAX_DETECTIONS
+from swin_det.constants import COCO_MAX_DETECTIONS, CONFIGS
 from swin_det.data.geometry import tiles
 from swin_det.data.labels.earlier_holdout import fingerprint
 from swin_det.data.labels.splits import RunData
@@ -28,6 +26,7 @@ from swin_det.data.labels.summary import small_objects_note
 from swin_det.data.media import bit_depth
 from swin_det.errors import InputError, some_of
 from swin_det.evaluation.coco import limit_for, scoring_limit
+from swin_det.evaluation.selection import require_fitting_range
 from swin_det.log import Notes
 from swin_det.planning import earlier_lite
 from swin_det.planning.starting import choose_start, misfit_error
@@ -60,6 +59,8 @@ def plan_training(
     """
     notes = Notes(data.notes)
     plan = Plan.of(request, phases=("train", "val"), workers=machine.workers)
+    if checkpoint and (resumes or request.started_from):
+        plan = _inheriting(cfg, plan, checkpoint, resumes, notes)
     plan = _with_data(cfg, plan, data, notes)
     resumed = None
     if checkpoint and resumes:
@@ -69,7 +70,7 @@ def plan_training(
 
     draft = apply(cfg, plan)
     plan = _with_value_range(draft, plan, data, checkpoint, notes)
-    plan = _with_masks(draft, plan, data, notes)
+    plan = _with_masks(draft, plan, data, resumed, notes)
     plan = _with_pixels(draft, plan, data, notes)
     plan = _with_length(cfg, draft, plan, data, resumed, notes)
     plan = _with_batches(draft, plan, data, resumed, machine)
@@ -103,10 +104,40 @@ def _with_precision(
     return replace(plan, amp=True)
 
 
+def _inheriting(
+    cfg: Config, plan: Plan, checkpoint: Checkpoint, resumes: bool, notes: Notes
+) -> Plan:
+    """Add the checkpoint's image size, tiles and flips, wherever the user has not chosen others."""
+    request, saved, size = plan.request, checkpoint.record, checkpoint.record.image_size
+    is_shipped = Path(cfg.filename).resolve().parent == CONFIGS
+    if size is None and is_shipped and not resumes and "cfg_dict" in checkpoint.meta:
+        size = test_scale(checkpoint.config)  # its own config chose that
+    own_size = test_scale(cfg)
+    if size and not resumes and sorted(size) == sorted(own_size or ()):
+        size = saved.image_size
+    keeps_tiles = request.tile is None or (request.tile or None) == saved.tile
+    can_scale = own_size is not None and not fixed_anchors(cfg.model)
+    taken = []
+    if saved.tile and request.tile is None:
+        plan = plan.recording(tile=saved.tile)
+        taken.append(f"--tile {saved.tile}")
+    if size and request.image_size is None and keeps_tiles and can_scale:
+        plan = plan.recording(image_size=size)
+        taken.append(f"--image-size {max(size)} {min(size)}")
+    if saved.no_flip and request.no_flip is None:
+        plan = plan.recording(no_flip=True)
+        taken.append("--no-flip")
+    if taken:
+        notes.info(f"As for {checkpoint.source}, this run has {' '.join(taken)}.")
+    return plan
+
+
 def _with_data(cfg: Config, plan: Plan, data: RunData, notes: Notes) -> Plan:
     """Add the data's place, classes and hold-out, and the size at which the model sees it."""
-    if plan.record.tile is not None:
+    if plan.record.tile:
         tiles.check_side(plan.record.tile)
+    else:
+        plan = plan.recording(tile=None)
     if asked := plan.record.image_size or (
         plan.record.tile and (plan.record.tile, plan.record.tile)
     ):
@@ -217,17 +248,21 @@ def _with_value_range(
     elif earlier and not stated:
         value_range = earlier
         notes.info("The range of values is that of the detector to start from.")
+    if not (stated or plan.resumes):
+        require_fitting_range([split.annotations for split in data.splits["val"]], value_range)
     if value_range is not None:
         notes.info("Images of over 8 bits are scaled from {:g} to {:g}.".format(*value_range))
     return plan.recording(value_range=value_range)
 
 
 def _with_pixels(draft: Config, plan: Plan, data: RunData, notes: Notes) -> Plan:
-    """Add the tiles, and leave out or warn of the training steps that do not suit the data."""
-    if flips.has_flips(draft) and (handed := flips.handed_classes(training_classes(draft))):
-        notes.warn(
-            f"Training mirrors images, but the classes {some_of(map(repr, handed))} seem to tell "
-            "left from right. If they do, they cannot be learnt so: give --no-flip."
+    """Add the tiles, and leave out the training steps that do not suit the data."""
+    may_choose = plan.request.no_flip is None and not plan.resumes and flips.has_flips(draft)
+    if may_choose and (handed := flips.handed_classes(training_classes(draft))):
+        plan = plan.recording(no_flip=True)
+        notes.info(
+            f"The classes {some_of(map(repr, handed))} tell left from right, so images are not "
+            "mirrored. If they do not, give --flip."
         )
     if pixels.has_unfit_colour_jitter(draft):
         plan = plan.editing(pixels.drop_colour_jitter)
@@ -239,7 +274,9 @@ def _with_pixels(draft: Config, plan: Plan, data: RunData, notes: Notes) -> Plan
     return plan.recording(tile=tile)
 
 
-def _with_masks(draft: Config, plan: Plan, data: RunData, notes: Notes) -> Plan:
+def _with_masks(
+    draft: Config, plan: Plan, data: RunData, resumed: RunRecord | None, notes: Notes
+) -> Plan:
     """Add whether masks are trained, and the forms that they come in."""
     labels, cause, hint = data.training_labels, "", ""
     forms = {type(i.segmentation) for each in labels for i in each.instances if not i.iscrowd}
@@ -248,14 +285,17 @@ def _with_masks(draft: Config, plan: Plan, data: RunData, notes: Notes) -> Plan:
     )
     if not masks.wants_masks(draft):
         return plan
+    had_masks = resumed and not resumed.boxes_only and forms != {type(None)}
     if plan.start and plan.start.replaces_model and not masks.predicts_masks(draft.model):
         cause = "The detector to start from has no masks"
-    elif labels and not any(each.has_masks for each in labels):
+    elif labels and not any(each.has_masks for each in labels) and not had_masks:
         cause = "The training data has no masks"
     elif steps := masks.steps_without_masks(draft):
         cause = f"{' and '.join(steps)} cannot move masks"
         hint = " CachedMosaic, CachedMixUp and Rotate keep them."
     else:
+        if type(None) in forms and not resumed:
+            masks.require_some_optional(draft)
         return plan
     masks.require_optional_masks(draft, cause)
     notes.warn(f"{cause}, so this run trains and scores boxes alone.{hint}")

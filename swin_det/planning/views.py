@@ -1,43 +1,83 @@
-"""The views of an image that `--tta` predicts on: a config's own, or mirrors at three scales."""
+"""The views of an image that `--tta` predicts on: a config's own, or those that training had."""
 
 from collections.abc import Iterator
 from copy import deepcopy
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 from mmengine.config import Config
 
 from swin_det.choices import Flip, View
+from swin_det.config.flips import has_flips
 from swin_det.config.image_size import canvas_stride, fixed_anchors, set_image_size, test_scale
+from swin_det.config.loading import load_config
 from swin_det.config.pixels import resizing_steps
-from swin_det.config_dicts import type_name
+from swin_det.config_dicts import nested_dicts, type_name
 from swin_det.errors import InputError
 from swin_det.ops.windows import pad_amount
 from swin_det.planning.saved import RESIZING_STEPS, dataset_for_testing, drop_outside_references
+from swin_det.weights.checkpoint import Checkpoint
 
-SCALES = (1.0, 0.75, 1.25)
+_OTHER_SCALES = (0.75, 1.25)
 _FLIPS: dict[str, Flip] = dict(horizontal=(1,), vertical=(0,), diagonal=(0, 1))
 _MAX_VIEWS = 64
 
 
-def views_of(cfg: Config, no_flip: bool) -> tuple[View, ...]:
-    """Return the views, with none mirrored for a detector that was trained with `--no-flip`."""
-    views = _stated_views(cfg) if cfg.get("tta_pipeline") else _usual_views(cfg)
-    if no_flip:
-        return tuple(view._replace(flips=((),)) for view in views)
-    return views
+class Variety(NamedTuple):
+    """How a run's training images varied. A view beyond that would only add mistakes."""
+
+    short_sides: tuple[float, float] | None = (
+        None  # the least and the most that they were fitted to
+    )
+    is_mirrored: bool = True
 
 
-def _usual_views(cfg: Config) -> tuple[View, ...]:
-    flips, size = ((), _FLIPS["horizontal"]), test_scale(cfg)
+def variety_in_training(cfg: Config, checkpoint: Checkpoint | None = None) -> Variety:
+    """Read it from the config that the weights were trained with, where that is known."""
+    trained: Any = cfg
+    if checkpoint and checkpoint.published:
+        trained = load_config(checkpoint.published.config)
+    elif checkpoint and checkpoint.config.get("train_dataloader"):
+        trained = checkpoint.config
+    steps = list(nested_dicts(trained.get("train_dataloader")))
+    sides = [side for step in steps if "Resize" in type_name(step) for side in _short_sides(step)]
+    is_mirrored = has_flips(trained) or not steps
+    if checkpoint and checkpoint.record.no_flip:
+        is_mirrored = False
+    return Variety((min(sides), max(sides)) if sides else None, is_mirrored)
+
+
+def _short_sides(step: dict[str, Any]) -> list[float]:
+    sizes = step.get("scales") or step.get("scale") or []
+    if isinstance(sizes, int):
+        sizes = [sizes]
+    elif "scales" not in step and all(isinstance(side, int) for side in sizes):  # one size
+        sizes = [sizes] if sizes else []
+    sides = [size if isinstance(size, int) else min(size) for size in sizes]
+    return [side * ratio for side in sides for ratio in step.get("ratio_range") or [1]]
+
+
+def views_of(cfg: Config, variety: Variety) -> tuple[View, ...]:
+    """Return the config's own views, or else the test size and those near it that were trained."""
+    views = _stated_views(cfg) if cfg.get("tta_pipeline") else _usual_views(cfg, variety)
+    if variety.is_mirrored:
+        return views
+    return tuple(view._replace(flips=((),)) for view in views)
+
+
+def _usual_views(cfg: Config, variety: Variety) -> tuple[View, ...]:
+    sizes, size = [], test_scale(cfg)
+    if size and variety.short_sides and not fixed_anchors(cfg.model):
+        least, most = variety.short_sides
+        near = [(round(factor * size[0]), round(factor * size[1])) for factor in _OTHER_SCALES]
+        sizes = [each for each in near if least <= min(each) <= most]
     views: list[View] = []
-    for factor in SCALES[:1] if fixed_anchors(cfg.model) else SCALES:
-        scaled, first = deepcopy(cfg), []
-        if factor != 1 and size:
-            set_image_size(scaled, (round(factor * size[0]), round(factor * size[1])))
-        elif factor != 1:  # the model sees images at their own size
-            first = [dict(type="Resize", scale_factor=factor, keep_ratio=True)]
-        view = View((*first, *resizing_steps(dataset_for_testing(scaled, cfg.filename))), flips)
+    for each in (None, *sizes):
+        scaled = deepcopy(cfg)
+        if each:
+            set_image_size(scaled, each)
+        steps = resizing_steps(dataset_for_testing(scaled, cfg.filename))
+        view = View(tuple(steps), ((), _FLIPS["horizontal"]))
         if view not in views:  # small sizes may round to the same
             views.append(view)
     return tuple(views)

@@ -205,11 +205,15 @@ class SwinBackbone(SwinTrunk, BaseModule):
 
     def start_from(self, found: SwinWeights, source: object) -> None:
         """Load pretrained weights, which may lack or add the layers that differ between uses."""
+        self._require_same_windows(found, source)
         window = self.spec.window_size
         weights, report = pretrained_weights_for(found.swin, self.state_dict(), window, source)
         self.load_state_dict(weights, strict=False)
         loaded = f"Loaded {len(weights)} tensors from {source} ({found.layout} layout)"
         print_log(f"{loaded}{report}.", "current")
+
+    def _require_same_windows(self, found: SwinWeights, source: object) -> None:
+        """V1's tables are resized to any window."""
 
     def convert_in_place(self, state_dict: dict[str, Tensor], prefix: str) -> None:
         """Rewrite the entries under `prefix` into this module's layout and sizes."""
@@ -217,6 +221,7 @@ class SwinBackbone(SwinTrunk, BaseModule):
         has_stem = swin_prefixes(given)
         found = find_swin(given, "The state dict") if has_stem else layouts.split_at(given, "")
         require_same_version(own, found.swin, "The state dict")
+        self._require_same_windows(found, "The state dict")
         weights, resized = resize_to_fit(found.swin, own, self.spec.window_size)
         if self.spec.prune_unused_stages:
             weights = {k: v for k, v in weights.items() if not is_past_stage(k, len(self.stages))}

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from logging import WARNING
 from typing import Any
 
 from mmengine.logging import print_log
@@ -60,14 +59,16 @@ class SwinV2Backbone(SwinBackbone):
 
     def start_from(self, found: SwinWeights, source: object) -> None:
         super().start_from(found, source)
-        own = [window[0] for window in self.spec.pretrained_window_sizes]
-        recorded = list(found.pretrained_windows[: len(own)])
-        if recorded and recorded != own[: len(recorded)]:
-            message = (
-                f"{source} learnt its position bias at the windows {recorded}, and this model "
-                f"assumes {own}. To keep that bias, set pretrained_window_sizes={recorded}."
-            )
-            print_log(message, "current", WARNING)
-        elif not recorded:
+        if not found.pretrained_windows:
+            own = [window[0] for window in self.spec.pretrained_window_sizes]
             message = f"{source} does not record its windows; pretrained_window_sizes is {own}."
             print_log(message, "current")
+
+    def _require_same_windows(self, found: SwinWeights, source: object) -> None:
+        own = [window[0] for window in self.spec.pretrained_window_sizes]
+        recorded = list(found.pretrained_windows[: len(own)])
+        if recorded != own[: len(recorded)] and self.spec.relative_bias:
+            raise InputError(
+                f"{source} learnt its position bias at the windows {recorded}, and this model "
+                f"assumes {own}. Set pretrained_window_sizes={recorded}."
+            )

@@ -174,7 +174,9 @@ class NamedCocoDataset(CocoDataset):
         elif has_large_masks(info):
             self._spare_memory(info)
         lacking = [item for item in info["instances"] if "mask" not in item]
-        is_marked = lacking and self._packs_last()
+        is_marked = lacking and keeps_labels_apart(
+            [type(step).__name__ for step in self.pipeline.transforms]
+        )
         for item in lacking:
             left, top, right, bottom = item["bbox"]
             item["mask"] = outline_of((left, top, right - left, bottom - top))
@@ -201,14 +203,14 @@ class NamedCocoDataset(CocoDataset):
         elif self._largest_size and isinstance(steps[0], LoadPhoto) and steps[0].uses_our_reader:
             shrink(info, self._largest_size)
 
-    def _packs_last(self) -> bool:
-        """Return whether the labels reach `PackDetInputs` unmixed, with no class looked up."""
-        names = [type(step).__name__ for step in self.pipeline.transforms]
-        is_plain = not any(name.startswith(("Cached", "Albu", "InstaBoost")) for name in names)
-        return names[-1:] == ["PackDetInputs"] and is_plain
-
     def _warn(self, message: str) -> None:
         print_log(printable(f"{self.ann_file}: {message}"), "current", logging.WARNING)
+
+
+def keeps_labels_apart(steps: Sequence[str]) -> bool:
+    """Return whether labels reach `PackDetInputs` unmixed, in a pipeline of these types."""
+    is_plain = not any(name.startswith(("Cached", "Albu", "InstaBoost")) for name in steps)
+    return list(steps[-1:]) == ["PackDetInputs"] and is_plain
 
 
 def with_our_loader(pipeline: Sequence[Any]) -> list[Any]:

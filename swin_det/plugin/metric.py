@@ -50,6 +50,7 @@ class NamedCocoMetric(CocoMetric):
     metrics: list[str]
     iou_thrs: np.ndarray
     outfile_prefix: str | None
+    classwise: bool
 
     def __init__(
         self,
@@ -109,7 +110,7 @@ class NamedCocoMetric(CocoMetric):
         if self.format_only:
             return {}
         if not self._is_standard:
-            return self._score_as_mmdet(truth, results)
+            return self._score_as_mmdet(truth, detections, results)
 
         self.evaluation = coco.score_detections(
             truth, detections, self.metrics, self._scorer, self._limit, classes
@@ -138,20 +139,31 @@ class NamedCocoMetric(CocoMetric):
             for index, label in enumerate(found["labels"])
         ]
 
-    def _score_as_mmdet(self, truth: Annotations, results: list[Any]) -> Metrics:
+    def _score_as_mmdet(
+        self, truth: Annotations, detections: list[Annotation], results: list[Any]
+    ) -> Metrics:
         """For its options beyond COCO's protocol: proposals, and other thresholds."""
-        numbered = coco.Numbered(truth, [], self.dataset_meta["classes"])
+        numbered = coco.Numbered(truth, detections, classes := self.dataset_meta["classes"])
         self._coco_api = COCO()
         labels = numbered.labels("segm" if "segm" in self.metrics else "bbox")
         self._coco_api.dataset = numbered.data_set(labels)
         self._coco_api.createIndex()
         self.cat_ids, self.img_ids = self._coco_api.get_cat_ids(), self._coco_api.get_img_ids()
         results = [(t, f | {"img_id": numbered.image_number[f["img_id"]]}) for t, f in results]
-        prefix, self.outfile_prefix = self.outfile_prefix, None
+        options = self.outfile_prefix, self.classwise
+        self.outfile_prefix, self.classwise = None, False  # its table needs COCO's ten IoUs
         try:
             scores = super().compute_metrics(results)
         finally:
-            self.outfile_prefix = prefix
-        if not scores:  # it gives up when nothing was detected
-            return {f"{kind}_mAP": 0.0 for kind in self.metrics}
-        return {key: None if v < 0 or np.isnan(v) else v for key, v in scores.items()}
+            self.outfile_prefix, self.classwise = options
+        scores = {key: None if v < 0 or np.isnan(v) else v for key, v in scores.items()}
+        scores = scores or {f"{kind}_mAP": 0.0 for kind in self.metrics}  # nothing was detected
+        for kind in (kind for kind in self.metrics if kind in KINDS and self.classwise):
+            by_class = coco.ap_by_class(
+                numbered, len(classes), kind, self.iou_thrs, max(self.proposal_nums)
+            )
+            for name, value in zip(classes, by_class, strict=True):
+                scores[f"{kind}_{BY_CLASS}{name}"] = scores[f"{name}_precision"] = value and round(
+                    value, 3
+                )
+        return scores

@@ -11,7 +11,7 @@ from swin_det.data.labels.seen import Seen
 from swin_det.data.values import Record
 from swin_det.files import replacing, writing_to
 from swin_det.log import logger
-from swin_det.work_folder import PREDICTIONS, SEEN, keep_unfinished, rename_earlier
+from swin_det.work_folder import ORIGIN, PREDICTIONS, keep_unfinished, rename_earlier
 
 _END = b"\n]\n"
 
@@ -48,9 +48,11 @@ class ResultsFile:
 
 
 @contextmanager
-def writing_results(folder: Path, seen: Seen | None = None) -> Iterator[ResultsFile]:
-    """An earlier file is renamed. With no image done, it stays as it is. `seen` is kept beside
-    the results, so that `eval` can leave out what their model was trained on."""
+def writing_results(
+    folder: Path, seen: Seen | None = None, min_score: float = 0
+) -> Iterator[ResultsFile]:
+    """An earlier file is renamed. With no image done, it stays as it is. `seen` and `min_score` are
+    kept beside the results, for `eval` to know what it may score."""
     path, partial = folder / PREDICTIONS, folder / f"{PREDICTIONS}.partial"
     with writing_to(path):
         if partial.is_file() and partial.stat().st_size > len(b"[" + _END):  # from a killed run
@@ -66,11 +68,12 @@ def writing_results(folder: Path, seen: Seen | None = None) -> Iterator[ResultsF
                 os.fsync(file.fileno())
                 file.close()
                 rename_earlier(path)
-                (folder / SEEN).unlink(missing_ok=True)
+                (folder / ORIGIN).unlink(missing_ok=True)
                 partial.replace(path)
-                if seen is not None and is_complete:
-                    with replacing(folder / SEEN, is_durable=False) as beside:
-                        beside.write(seen.to_text().encode())
+                origin = dict(min_score=min_score, seen=seen and seen.to_text())
+                if is_complete:
+                    with replacing(folder / ORIGIN, is_durable=False) as beside:
+                        beside.write(json.dumps(origin).encode())
                 if not is_complete:
                     logger.info(f"{path} has the results of the first {results.images} images.")
             else:

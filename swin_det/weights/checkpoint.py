@@ -58,6 +58,12 @@ class Checkpoint:
         return config if isinstance(config, dict) else _config_in_text(self.meta.get("cfg"))
 
     @cached_property
+    def stated_model(self) -> dict[str, Any] | None:
+        """The model's config, also in mmdet 2's form, as the official detectors hold it."""
+        model = (self.config or _config_in_text(self.meta.get("config"))).get("model")
+        return model if isinstance(model, dict) else None
+
+    @cached_property
     def record(self) -> RunRecord:
         """The choices of the run that wrote it. Other people's checkpoints have none."""
         try:

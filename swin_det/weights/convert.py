@@ -14,7 +14,7 @@ from swin_det.weights import layouts
 from swin_det.weights.checkpoint import plain, read_checkpoint, write_checkpoint
 from swin_det.weights.layouts import BIAS_TABLE, POSITIONS, SwinWeights, Weights, with_prefix
 from swin_det.weights.resizing import positions_on_grid, window_of
-from swin_det.weights.safe_loading import Unread
+from swin_det.weights.safe_loading import Unread, as_metadata
 
 _GRID = "position_grid"  # in meta, where the layout keeps positions as a flat list
 
@@ -72,7 +72,7 @@ def _write(weights: Weights, meta: dict[str, Any], path: Path, to: str, is_detec
     dense = {name: value.contiguous().clone() for name, value in weights.items()}
     if path.suffix == ".safetensors":
         with replacing(path) as file:
-            file.write(safetensors.torch.save(dense))
+            file.write(safetensors.torch.save(dense, as_metadata(plain(meta))))
     elif to == "swin-det":
         write_checkpoint(dict(state_dict=dense, meta=meta), path)
     else:

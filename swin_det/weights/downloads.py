@@ -52,14 +52,13 @@ def published_file(detector: Published) -> Path:
         url = f"{mirror.rstrip('/')}/{name}" if is_url else detector.url
         _download(url, path, detector.sha256, remedy)
 
-    # By mmdet's convention a name ends with the start of the hash, but nothing guarantees that.
-    hint = re.search(r"-([0-9a-f]{8})\.pth$", name)
+    hint = re.search(r"-([0-9a-f]{8})\.pth$", name)  # mmdet's names end with the hash's start
     expected = detector.sha256 or (hint[1] if hint else "")
     if expected and not (actual := pooch.file_hash(str(path))).startswith(expected):
-        mismatch = f"{path} has the SHA-256 hash {actual}, not the published file's {expected}"
-        if detector.sha256:
-            raise InputError(f"{mismatch}. Delete it. {remedy}")
-        logger.warning(f"{mismatch}...")
+        raise InputError(
+            f"{path} has the SHA-256 hash {actual}, not the published file's {expected}. Delete "
+            f"it. {remedy} If you trust this file, give its path in place of the name."
+        )
     return path
 
 

@@ -3,17 +3,21 @@
 import pickle
 import re
 import zipfile
+from base64 import b64decode, b64encode
 from collections import OrderedDict
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file
 from torch._weights_only_unpickler import get_globals_in_pkl
 
 from swin_det.errors import InputError
 
 _DICT_LIKE = re.compile(r"(dict|cfgnode)$", re.IGNORECASE)
+_META = "swin_det_meta"
 _LEGACY_PICKLES = 4  # a magic number, a version and the system come before the contents
 _LEGACY_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
 
@@ -41,7 +45,9 @@ def load_safely(path: Path) -> Any:
             "shows how to save its weights as a .pth file."
         )
     try:
-        return load_file(path) if path.suffix == ".safetensors" else _load_with_stand_ins(path)
+        return (
+            _load_safetensors(path) if path.suffix == ".safetensors" else _load_with_stand_ins(path)
+        )
     except InputError:
         raise
     except pickle.UnpicklingError as error:
@@ -53,6 +59,21 @@ def load_safely(path: Path) -> Any:
         raise InputError(
             f"Cannot read {path} ({error!r}). It may be cut short; delete it and fetch it again."
         ) from error
+
+
+def as_metadata(meta: dict[str, Any]) -> dict[str, str]:
+    """Return a checkpoint's `meta` as safetensors can hold it. JSON would lose its tuples."""
+    torch.save(meta, contents := BytesIO())
+    return {"format": "pt", _META: b64encode(contents.getvalue()).decode()}
+
+
+def _load_safetensors(path: Path) -> dict[str, Any]:
+    with safe_open(path, "pt") as file:
+        text = (file.metadata() or {}).get(_META)
+    if text is None:
+        return load_file(path)
+    meta = torch.load(BytesIO(b64decode(text)), weights_only=True)
+    return dict(state_dict=load_file(path), meta=meta)
 
 
 def _is_torch_file(path: Path) -> bool:

@@ -9,6 +9,7 @@ from swin_det.config.apply import apply
 from swin_det.config.flips import handed_classes, has_flips
 from swin_det.config.loading import load_config
 from swin_det.constants import CONFIGS
+from swin_det.errors import InputError
 from tests.datasets import folder_of
 from tests.label_files import BOX
 from tests.runs import Planned
@@ -24,13 +25,22 @@ def arrows(folder, names="left_arrow\nright_arrow"):
     return folder_of(folder, files | {"classes.txt": names})
 
 
-@pytest.mark.parametrize("no_flip", [False, True])
-def test_no_flip_never_mirrors_and_is_advised(no_flip, tmp_path):
-    plan = Planned("demo", arrows(tmp_path), no_flip=no_flip)
-    assert ("'left_arrow', 'right_arrow' seem to tell left from right" in plan.notes) != no_flip
+@pytest.mark.parametrize(
+    ("names", "asked", "no_flip"),
+    [
+        ("left_arrow\nright_arrow", None, True),
+        ("left_arrow\nright_arrow", False, False),
+        ("cat\ndog", True, True),
+        ("cat\ndog", None, False),
+    ],
+)
+def test_left_and_right_are_never_mirrored(names, asked, no_flip, tmp_path):
+    plan = Planned("demo", arrows(tmp_path, names), no_flip=asked)
     assert plan.checkpoint().record.no_flip == no_flip
     np.random.seed(0)
-    dataset = DATASETS.build(plan.cfg.train_dataloader.dataset | dict(_scope_="mmdet", split_file=None))
+    dataset = DATASETS.build(
+        plan.cfg.train_dataloader.dataset | dict(_scope_="mmdet", split_file=None)
+    )
     left_edges = {bool(dataset[0]["inputs"][0, 0, 0]) for _ in range(20)}
     assert left_edges == ({True} if no_flip else {True, False})
 
@@ -57,7 +67,8 @@ def measured(folder, highest):
     (folder / "images").mkdir()
     for n in range(3):
         values = np.linspace(0, highest, 4800).reshape(60, 80).round().astype(np.uint16)
-        tifffile.imwrite(folder / f"images/{n}.tif", np.roll(values, n))
+        shuffled = np.random.default_rng([highest, n]).permuted(values)
+        tifffile.imwrite(folder / f"images/{n}.tif", shuffled)
     return folder
 
 
@@ -73,3 +84,10 @@ def test_a_start_keeps_its_range_unless_the_data_contradicts_it(highest, is_kept
     assert ("so the range changes" in second.notes) != is_kept
     stated = Planned("demo", data, first.checkpoint(), cfg_options=dict(value_range=(1, 9)))
     assert stated.record.value_range == (1, 9)
+
+
+def test_images_that_the_range_would_blacken_are_not_scored(tmp_path):
+    for split, highest in dict(train=60000, val=1000).items():
+        measured(tmp_path / split, highest)
+    with pytest.raises(InputError, match="values from 0 to 1000, and the model's range is 0 to"):
+        Planned("demo", tmp_path)

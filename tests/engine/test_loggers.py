@@ -1,4 +1,4 @@
-"""`--log`, with real MLflow on a local store and real W&B offline."""
+"""`--logger`, with real MLflow on a local store and real W&B offline."""
 
 import sys
 
@@ -37,7 +37,7 @@ def test_mlflow_and_wandb_get_every_score(tiny, shapes, tmp_path, without_report
     data, run = edited_copy(shapes, tmp_path / "data", renamed), tmp_path / "my run"
     (tmp_path / "private.py").write_text("")
     command = ["train", tiny, "--data", data, "--epochs=1", "--work-dir", run]
-    assert main([*map(str, command), "--log", "mlflow", "wandb", "tensorboard"]) == 0
+    assert main([*map(str, command), "--logger", "mlflow", "wandb", "tensorboard"]) == 0
     said = capsys.readouterr().out
     assert "failed" not in said and (run / "best.pth").exists() and not mlflow.active_run()
 
@@ -81,8 +81,8 @@ def test_a_failing_logger_costs_nothing(
 
 
 def test_an_unknown_or_missing_logger(monkeypatch):
-    with pytest.raises(InputError, match="--log takes tensorboard, wandb, mlflow, not 'aim'"):
-        train("demo", log="aim")
+    with pytest.raises(InputError, match="--logger takes tensorboard, wandb, mlflow, not 'aim'"):
+        train("demo", logger="aim")
     monkeypatch.setitem(sys.modules, "wandb", None)
     with pytest.raises(InputError, match=r"swin-det\[wandb\]"):
-        train("demo", log=["wandb"])
+        train("demo", logger=["wandb"])

@@ -54,7 +54,7 @@ def export(shapes, tmp_path):
 def test_one_file_to_a_report(export, tmp_path, capsys):
     before = sorted(export.rglob("*"))
     run = tmp_path / "run"
-    scores = train("demo", data=export, epochs=2, seed=0, work_dir=run, log="tensorboard")
+    scores = train("demo", data=export, epochs=2, seed=0, work_dir=run, logger="tensorboard")
     log = capsys.readouterr().out
     assert "Validation: 2 images" in log and "held out" in log
     assert log.index("annotation 'id-1'") < log.index("Epoch(train)")
@@ -86,7 +86,11 @@ def test_each_run_of_a_process_logs_to_its_own_folder(
     monkeypatch.setattr("time.localtime", lambda *_: time.gmtime(0))  # in one second
     for name, tensorboard in (("first", False), ("second", True)):
         train(
-            tiny, data=shapes, epochs=1, work_dir=tmp_path / name, log=["tensorboard"] * tensorboard
+            tiny,
+            data=shapes,
+            epochs=1,
+            work_dir=tmp_path / name,
+            logger=["tensorboard"] * tensorboard,
         )
         assert list((tmp_path / name).glob("*/vis_data/scalars.json"))
         assert list((tmp_path / name).glob("*/*.log"))

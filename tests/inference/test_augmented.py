@@ -11,6 +11,7 @@ from PIL import Image
 from swin_det import Detector, InputError, evaluate
 from swin_det.choices import View
 from swin_det.cli.main import main
+from swin_det.config.flips import drop_flips
 from swin_det.config.image_size import set_image_size
 from swin_det.config.loading import load_config
 from swin_det.data.geometry.cropped_mask import CroppedMask
@@ -19,7 +20,7 @@ from swin_det.data.geometry.voting import Vote, merge_votes
 from swin_det.inference.augmented import AugmentedPredictor
 from swin_det.inference.base import Options
 from swin_det.inference.detections import Detections
-from swin_det.planning.views import views_of
+from swin_det.planning.views import Variety, variety_in_training, views_of
 from swin_det.weights.checkpoint import read_checkpoint, write_checkpoint
 from tests.predictions import assert_same
 
@@ -87,15 +88,24 @@ def test_memory_does_not_grow_with_views_times_pixels():
     assert peaks[1] < 1.1 * peaks[0]
 
 
-def sizes_and_flips(cfg, no_flip=False):
-    return [(view.resizing[0]["scale"], view.flips) for view in views_of(cfg, no_flip)]
+def sizes_and_flips(cfg):
+    views = views_of(cfg, variety_in_training(cfg))
+    return [(view.resizing[0]["scale"], view.flips) for view in views]
 
 
-def test_the_usual_views():
-    set_image_size(cfg := load_config("mask_rcnn_swin_t_lite"), (448, 320))
-    sizes = [(448, 320), (336, 240), (560, 400)]
+@pytest.mark.parametrize(
+    ("config", "sizes"),
+    [
+        ("mask_rcnn_swin_t_lite", [(448, 320), (336, 240)]),
+        ("mask2former_swin_t", [(448, 320), (336, 240), (560, 400)]),
+        ("demo", [(448, 320)]),
+    ],
+)
+def test_the_usual_views_are_those_that_training_had(config, sizes):
+    set_image_size(cfg := load_config(config), (448, 320))
     assert sizes_and_flips(cfg) == [(size, ((), (1,))) for size in sizes]
-    assert sizes_and_flips(cfg, no_flip=True) == [(size, ((),)) for size in sizes]
+    drop_flips(cfg)
+    assert sizes_and_flips(cfg) == [(size, ((),)) for size in sizes]
 
 
 def test_a_configs_own_views_follow_the_image_size():
@@ -103,7 +113,7 @@ def test_a_configs_own_views_follow_the_image_size():
     assert sizes_and_flips(cfg) == [((side, side), ((1,), ())) for side in (640, 320, 960)]
     set_image_size(cfg, (96, 96))
     assert [size for size, _ in sizes_and_flips(cfg)] == [(96, 96), (48, 48), (144, 144)]
-    assert {view.resizing[1]["size"] for view in views_of(cfg, False)} == {(160, 160)}
+    assert {view.resizing[1]["size"] for view in views_of(cfg, Variety())} == {(160, 160)}
 
 
 @pytest.mark.parametrize(
@@ -119,7 +129,7 @@ def test_views_that_cannot_be_undone_are_refused(step, cause):
     cfg = load_config("demo")
     cfg.tta_pipeline = [step]
     with pytest.raises(InputError, match=cause):
-        views_of(cfg, False)
+        views_of(cfg, Variety())
 
 
 def changed_copy(source, target, **config):

@@ -1,11 +1,12 @@
 """A label file's checked contents, the same for training, scoring and `check`."""
 
 import gc
-from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from itertools import count, cycle
+from dataclasses import dataclass, field, replace
+from itertools import count, cycle, product
+from math import dist
 from pathlib import Path
 
 from swin_det.data.geometry import tiles
@@ -30,6 +31,7 @@ from swin_det.data.values import (
 )
 
 _BACKGROUND = "background"
+_CORNER_SLACK = 0.1  # pixels
 
 
 @dataclass(frozen=True)
@@ -44,9 +46,8 @@ class Annotations:
     problems: list[Problem]
     notes: Sequence[str] = ()
     image_folder: Path | None = None
-    opened_files: Collection[
-        str
-    ] = ()  # the label files and lists that were read, apart from `path`
+    opened_files: Collection[str] = ()  # the label files and lists read, apart from `path`
+    frequencies: Mapping[str, str] = field(default_factory=dict)  # LVIS's r, c or f, by class
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -55,7 +56,8 @@ class Annotations:
 
     @property
     def has_masks(self) -> bool:
-        return any(instance.segmentation for instance in self.instances)
+        """Whether any object has a mask that is more than its box."""
+        return any(map(_has_mask, self.instances))
 
     @property
     def most_objects(self) -> int:
@@ -137,7 +139,8 @@ def check_records(
     problems: Problems | None = None,
 ) -> Annotations:
     problems = problems or Problems(path)
-    images, annotations = read_image_records(records.images, problems), records.annotations
+    names = _read_categories(records.categories, problems)
+    images, annotations = read_image_records(records.images, names, problems), records.annotations
     for key in images.keys() & records.predicted:
         images[key].is_predicted = True
     if image_folder is not None:
@@ -148,10 +151,13 @@ def check_records(
             annotations = [item for item in annotations if not is_skipped.get(item.get("image_id"))]
     if records.is_normalised:
         annotations = list(_in_pixels(annotations, images))
-    names = _read_categories(records.categories, problems)
-    instances = read_instances(annotations, images, names, problems)
+    if records.marks_rle_as_crowd:
+        _read_crowds_as_objects(annotations, problems)
+    instances = read_instances(annotations, images, names, problems, leniency.clips_boxes)
     classes = _settle_classes(records.categories, names, instances, problems)
-    instances = without_repeats(instances, names, problems)
+    instances = without_repeats(_shared_by_repeats(instances, images), names, problems)
+    if any(item.segmentation for item in instances) and not any(map(_has_mask, instances)):
+        problems.note("Every polygon is only its own box, so these labels are read as boxes alone.")
     return Annotations(
         path,
         list(images.values()),
@@ -162,7 +168,52 @@ def check_records(
         problems.notes,
         image_folder,
         records.opened_files,
+        {
+            as_name(c.get("name")) or "": c["frequency"]
+            for c in records.categories
+            if "frequency" in c
+        },
     )
+
+
+def _has_mask(item: Annotation) -> bool:
+    """Some tools write each box as a polygon too."""
+    mask = item.segmentation
+    if not (isinstance(mask, list) and len(mask) == 1 and len(mask[0]) in (8, 10)):
+        return bool(mask)
+    xs, ys = mask[0][::2], mask[0][1::2]
+    corners = product((min(xs), max(xs)), (min(ys), max(ys)))
+    points = list(zip(xs, ys, strict=True))
+    return not all(
+        any(dist(corner, point) < _CORNER_SLACK for point in points) for corner in corners
+    )
+
+
+def _read_crowds_as_objects(annotations: list[Record], problems: Problems) -> None:
+    marked = [a for a in annotations if a.get("iscrowd") and type(a.get("segmentation")) is dict]
+    for record in marked:
+        record["iscrowd"] = 0
+    if marked:
+        problems.note(
+            f"supervision marked {len(marked)} masks with holes or several parts iscrowd. They are "
+            "read as objects."
+        )
+
+
+def _shared_by_repeats(
+    instances: list[Annotation], images: dict[Id, ImageRecord]
+) -> list[Annotation]:
+    """Give each record of an image that is listed twice the objects of the others too."""
+    ids_of = defaultdict(list)
+    for key, image in images.items():
+        ids_of[image.path or key].append(key)
+    if len(ids_of) == len(images):
+        return instances
+    return [
+        replace(item, image_id=key)
+        for item in instances
+        for key in ids_of[images[item.image_id].path or item.image_id]
+    ]
 
 
 def _in_pixels(annotations: list[Record], images: dict[Id, ImageRecord]) -> Iterator[Record]:

@@ -22,6 +22,7 @@ from swin_det.data.values import (
 )
 
 _NAME_FIELDS = ("file_name", "filename", "path", "coco_url")
+_ABSENT, _NOT_EXHAUSTIVE = "neg_category_ids", "not_exhaustive_category_ids"  # LVIS's
 _MAX_STATED_PIXELS = 2**32 - 1  # RLE counts in 32 bits
 _REACH_SLACK = 2  # pixels by which a label may cross the edge
 
@@ -29,13 +30,17 @@ _REACH_SLACK = 2  # pixels by which a label may cross the edge
 class Leniency(NamedTuple):
     skip_missing: bool = False
     extra_bands: bool = False  # for a model that takes a file's channels as they are
+    clips_boxes: bool = True  # not for detections
 
 
 STRICT = Leniency()
 
 
-def read_image_records(records: list[Record], problems: Problems) -> dict[Id, ImageRecord]:
+def read_image_records(
+    records: list[Record], categories: dict[Id, str], problems: Problems
+) -> dict[Id, ImageRecord]:
     images: dict[Id, ImageRecord] = {}
+    class_names = ById(categories)
     for position, record in enumerate(records, start=1):
         key = as_id(record.get("id"))
         if key is None:
@@ -43,6 +48,9 @@ def read_image_records(records: list[Record], problems: Problems) -> dict[Id, Im
             continue
         names = (record.get(field) for field in _NAME_FIELDS)
         image = ImageRecord(key, next((n for n in names if n and type(n) is str), ""))
+        if _ABSENT in record:
+            image.absent_classes = _named(record[_ABSENT], class_names)
+            image.partly_labelled = _named(record.get(_NOT_EXHAUSTIVE), class_names)
         image.width = _read_side(record, "width", key, problems)
         image.height = _read_side(record, "height", key, problems)
         if (image.width or 1) * (image.height or 1) > _MAX_STATED_PIXELS:
@@ -52,6 +60,10 @@ def read_image_records(records: list[Record], problems: Problems) -> dict[Id, Im
             remedy = "Give each image an id of its own, in its annotations too."
             problems.error("ids that several images share", repr(key), remedy)
     return images
+
+
+def _named(ids: object, names: ById[str]) -> tuple[str, ...]:
+    return tuple(filter(None, map(names.get, ids))) if isinstance(ids, list) else ()
 
 
 def _read_side(record: Record, side: str, key: Id, problems: Problems) -> int:
@@ -72,7 +84,8 @@ def attach_files(
     leniency: Leniency,
 ) -> list[Id]:
     """Find each image's file, and complete its record from the header. Return the ids to skip."""
-    finder = ImageFinder(root, role_of(file.name) or role_of(file.parent.name))
+    beside = file.parent if root == file.parent / "images" and file.suffix == ".json" else None
+    finder = ImageFinder(root, role_of(file.name) or role_of(file.parent.name), beside)
     first_with: dict[str, ImageRecord] = {}  # by the path of an image or of a label file
     rotated: list[tuple[ImageRecord, Header]] = []
     skipped = []
@@ -102,6 +115,14 @@ def attach_files(
         except ImageError as error:
             remedy = "Replace them, or remove their records."
             problems.error("images that cannot be used", f"{_label(image)}: {error.reason}", remedy)
+            continue
+        if header.is_drawn:
+            remedy = "A model would learn the drawing. Use the originals, as `--save` copies them."
+            if records.is_normalised and not image.label_file:  # it only lies in YOLO's folder
+                skipped.append(image.id)
+                problems.warn("copies that swin-det drew on", _label(image), "They are left out.")
+            else:
+                problems.error("labelled copies that swin-det drew on", _label(image), remedy)
             continue
         fitting = [size for size in (header.upright, header.stored) if _fits(image, size)]
         if not fitting:
@@ -134,7 +155,7 @@ def _require_one_to_one(
             remedy = "Keep the folders that tell these images apart."
             problems.error("different names that lead to one image", item, remedy)
         else:
-            remedy = "Each record is read as an image, without the other's objects; merge them."
+            remedy = "Each record is given the objects of both."
             problems.warn("images that are listed twice", item, remedy)
     elif (
         image.label_file and (other := first_with.setdefault(image.label_file, image)) is not image

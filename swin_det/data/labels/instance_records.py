@@ -11,6 +11,7 @@ from swin_det.data.labels.problems import Problems
 from swin_det.data.media.images import ImageRecord
 from swin_det.data.values import ById, Id, Position, Record, as_flag, as_number, as_numbers
 
+WITHOUT_MASK = "Their boxes count; the mask loss and mask AP leave them out."
 _EDGE_SLACK = 1  # pixels; COCO's own boxes overshoot by rounding, and are scored as written
 _SUSPECT_FRACTION, _MIN_SUSPECTS = 0.25, 3
 
@@ -20,6 +21,7 @@ def read_instances(
     images: dict[Id, ImageRecord],
     categories: dict[Id, str],
     problems: Problems,
+    clips_boxes: bool = True,
 ) -> list[Annotation]:
     """Return the usable objects. The records are used up."""
     image_of, category_of = ById(images), ById({key: key for key in categories})
@@ -64,7 +66,7 @@ def read_instances(
             continue
         stated_boxes.append(box)
         record["bbox"] = box
-        if _crosses_edge(box, image):
+        if clips_boxes and _crosses_edge(box, image):
             crossing += 1
             record["bbox"] = inside(box, image)
             if min(record["bbox"][2:]) <= 0:
@@ -79,8 +81,7 @@ def read_instances(
     if any(record["segmentation"] for record in kept):
         for record in kept:
             if not record["segmentation"]:
-                remedy = "Their boxes count; Mask R-CNN's mask loss and mask AP leave them out."
-                problems.warn("annotations with no mask", _label(record), remedy)
+                problems.warn("annotations with no mask", _label(record), WITHOUT_MASK)
     return list(map(_as_annotation, kept))
 
 

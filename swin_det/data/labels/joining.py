@@ -7,6 +7,7 @@ from pathlib import Path
 
 from swin_det.data.labels.annotations import Annotations
 from swin_det.data.labels.copies import Copy, Entry, find_copies
+from swin_det.data.labels.instance_records import WITHOUT_MASK
 from swin_det.data.labels.problems import Problems
 from swin_det.data.values import Id
 
@@ -87,6 +88,12 @@ def union_of(
 ) -> Annotations:
     """Return the labels as one set, whose images count from 1 in this order."""
     ids, images, instances = _category_ids(files), [], []
+    of_boxes = {labels.path for labels in files if labels.instances and not labels.has_masks}
+    if any(labels.has_masks for labels in files):
+        for path in sorted(of_boxes):
+            problems.warn("sets with no masks, beside sets with masks", str(path), WITHOUT_MASK)
+    else:
+        of_boxes.clear()
     for key, entry in enumerate(entries, start=1):
         image = entry.image
         # Sets may share names, so each becomes a whole path.
@@ -94,7 +101,8 @@ def union_of(
         images.append(replace(image, id=key, file_name=name.as_posix()))
         for item in entry.objects:
             category = ids[entry.labels.categories[item.category_id]]
-            instances.append(replace(item, image_id=key, category_id=category))
+            mask = None if entry.labels.path in of_boxes else item.segmentation
+            instances.append(replace(item, image_id=key, category_id=category, segmentation=mask))
     categories = {key: name for name, key in ids.items()}
     return Annotations(files[0].path, images, instances, categories, categories, problems.found())
 

@@ -14,6 +14,7 @@ from swin_det.data.labels.formats import (
     coco,
     find_labels,
     format_of,
+    instance_masks,
     nothing_found,
     role_of_file,
 )
@@ -96,6 +97,12 @@ class DataSource:
                 "place of --split. For images without labels, use `swin-det predict`."
             )
         return files[0]
+
+    @property
+    def may_mistake_class_maps(self) -> bool:
+        """Whether any masks are read as instances without the user's having said so."""
+        flags = [Path(flag) for flag in (self.data, self.train_file, self.val_file) if flag]
+        return bool(flags) and all(on_disk(flag)[1] != instance_masks.NAME for flag in flags)
 
     def annotation_files(self) -> list[Path]:
         return self.found.labels
@@ -220,6 +227,11 @@ class JoinedSources:
 
     def test_splits(self) -> list[Location]:
         return [place for source in self.sources for place in source.test_splits()]
+
+    @property
+    def may_mistake_class_maps(self) -> bool:
+        of_masks = (s for s in self.sources if instance_masks in map(format_of, s.found.labels))
+        return any(source.may_mistake_class_maps for source in of_masks)
 
     @property
     def found(self) -> Found:

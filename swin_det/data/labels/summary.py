@@ -94,7 +94,7 @@ def _summarise(labels: Annotations, image_folder: Path) -> FileSummary:
         size = "small" if item.area < _SMALL else "medium" if item.area < _MEDIUM else "large"
         sizes[labels.categories[item.category_id]][size] += 1
     per_image = Counter(item.image_id for item in labels.instances)
-    masks = sum(1 for item in labels.instances if item.segmentation)
+    masks = sum(1 for item in labels.instances if item.segmentation) if labels.has_masks else 0
 
     notes = [
         f"The category {name!r} is not a class: it is an unused parent or background category."

@@ -16,7 +16,7 @@ _FILL_GAP = 0.5  # times the span of the rest
 _ODD_IMAGES = 0.1  # of a set, at most
 _SAMPLED_VALUES = 2**20
 _ROWS_AT_ONCE = 256
-_BLACK = 64  # the high byte of 14-bit data stays under this
+_DEPTHS = (8, 10, 12, 14)  # of the sensors whose images are stored in 16 bits
 _MAX_OVERSHOOT, _MIN_USED = 0.25, 0.125  # of a range, for data to fit it
 
 
@@ -91,11 +91,11 @@ def to_bytes(
     pixels: np.ndarray, value_range: ValueRange | None, no_data: float | None = None
 ) -> np.ndarray:
     """Scale an image to bytes, in which NaN and `no_data` are black. Bytes stay as they are. With
-    no range, 16 bits keep their high byte."""
+    no range, an image is scaled by the bits that it uses."""
     if pixels.dtype == np.uint8:
         return pixels
-    if value_range is None:
-        return _high_byte(pixels if no_data is None else pixels * ~_is_no_data(pixels, no_data))
+    if (value_range := value_range or _range_by_depth(pixels, no_data)) is None:
+        return (pixels * ~_is_no_data(pixels, no_data) >> 8).astype(np.uint8)
     (low, high), result = value_range, np.empty(pixels.shape, np.uint8)
     for start in range(0, len(pixels), _ROWS_AT_ONCE):
         rows = pixels[start : start + _ROWS_AT_ONCE]
@@ -110,18 +110,22 @@ def to_bytes(
     return result
 
 
-def _high_byte(pixels: np.ndarray) -> np.ndarray:
+def _range_by_depth(pixels: np.ndarray, no_data: float | None) -> ValueRange | None:
+    """Return the range of the 8 to 14 bits that an image uses, or None if it uses all 16."""
     if pixels.dtype.kind == "f":
         raise ValueError("its pixels are floats, and the model knows no range for them")
-    if pixels.min() < 0 or pixels.max() >= 2**16:
+    values = pixels[~_is_no_data(pixels, no_data)] if no_data is not None else pixels
+    if values.size and (values.min() < 0 or values.max() >= 2**16):
         raise ValueError("its values do not fit in 16 bits, and the model knows no range for them")
-    result = (pixels >> 8).astype(np.uint8)
-    if result.max() < _BLACK and pixels.any():
-        _warn(
-            "A 16-bit image is nearly black: the model knows no range for its values, so only the "
-            "high byte is kept. Train on such images to give it one, or convert them to 8 bits."
-        )
-    return result
+    highest = range_of([valid_values(pixels, no_data)])[1]
+    bits = next((bits for bits in _DEPTHS if highest < 2**bits), None)
+    if bits is None or not values.any():
+        return None
+    _warn(
+        f"The model knows no range for 16-bit images, so one whose values fit in {bits} bits is "
+        f"read as {bits}-bit. Train on such images to give it a range, or convert them to 8 bits."
+    )
+    return 0, 2**bits - 1
 
 
 def _warn(message: str) -> None:

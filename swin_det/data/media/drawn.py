@@ -39,8 +39,10 @@ class DrawnFiles:
 
 
 def _is_free(path: Path) -> bool:
-    if not os.path.lexists(path):
-        return True
+    return not os.path.lexists(path) or is_drawn(path)
+
+
+def is_drawn(path: Path) -> bool:
     try:
         with path.open("rb") as file:
             start = file.read(_MARKED_BYTES)

@@ -13,10 +13,11 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageSequence, UnidentifiedImageError
 
 from swin_det.data.media import pillow_gaps, tiff
 from swin_det.data.media.bit_depth import ValueRange, range_of, to_bytes, valid_values
+from swin_det.data.media.drawn import MARK
 from swin_det.data.media.tiff import Tiff
 from swin_det.data.values import Id
 from swin_det.errors import InputError, import_extra
@@ -30,6 +31,7 @@ _RANGE_SAMPLES = 64
 _LIMIT_LOCK = threading.Lock()
 # Pillow knows more, but would hand an EPS file to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "GIF", "PPM", "JPEG2000", "AVIF", "HEIF")
+_ANIMATIONS = ("GIF", "PNG", "WEBP", "AVIF")
 
 
 class ImageError(InputError):
@@ -53,6 +55,8 @@ class ImageRecord:
     as_stored: bool = False  # whether its labels were drawn without that rotation
     has_clipped_boxes: bool = False  # whether some of its labels crossed its edge
     is_predicted: bool = False  # whether its labels are a model's, which nobody has edited
+    absent_classes: tuple[str, ...] | None = None  # LVIS leaves open whether it has any others
+    partly_labelled: tuple[str, ...] = ()  # LVIS's classes of which it has unlabelled objects too
 
 
 class Header(NamedTuple):
@@ -60,13 +64,37 @@ class Header(NamedTuple):
     upright: tuple[int, int]  # after the EXIF rotation
     is_rotated: bool
     has_high_bit_depth: bool  # over 8 bits
+    is_drawn: bool  # whether it is a copy that we drew on
+    is_animated: bool
 
 
 def read_header(path: Path, extra_bands: bool = False) -> Header:
     with _opened(path, extra_bands) as image:
         orientation = _orientation(image)
         upright = image.size[::-1] if orientation in _QUARTER_TURNS else image.size
-        return Header(image.size, upright, orientation in _TO_UPRIGHT, _has_high_bit_depth(image))
+        notes = {} if isinstance(image, Tiff) else image.info
+        return Header(
+            image.size,
+            upright,
+            orientation in _TO_UPRIGHT,
+            _has_high_bit_depth(image),
+            is_drawn=notes.get("comment", notes.get("Comment")) in (MARK, MARK.encode()),
+            is_animated=_is_animated(image),
+        )
+
+
+def _is_animated(image: Image.Image | Tiff) -> bool:
+    """A phone's JPEG or HEIC may hold further pictures, such as a depth map, that are no frames."""
+    return getattr(image, "format", None) in _ANIMATIONS and getattr(image, "is_animated", False)
+
+
+def read_animation(path: Path) -> Iterator[tuple[np.ndarray, float]]:
+    """Yield each frame as [H, W, 3] RGB bytes, with its milliseconds."""
+    with _opened(path) as image:
+        assert isinstance(image, Image.Image)
+        for frame in ImageSequence.Iterator(image):
+            pixels = np.asarray(frame.convert("RGBA").convert("RGB"))
+            yield _upright(pixels, _orientation(image)), frame.info.get("duration") or 0
 
 
 def read_image(

@@ -3,8 +3,9 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from unicodedata import normalize
 from urllib.parse import unquote
@@ -39,26 +40,28 @@ class NameIndex:
     and the slash."""
 
     def __init__(self, paths: Iterable[str]) -> None:
-        self._by_name: dict[str, list[tuple[Parts, str]]] = defaultdict(list)
+        self._by_ending: dict[Parts, list[str]] = defaultdict(list)
+        self._by_whole: dict[Parts, list[str]] = defaultdict(list)
         self._folders: set[str] = set()
         for path in paths:
-            parts = _parts(path)
-            self._by_name[parts[-1]].append((parts, path))
+            self._by_whole[parts := _parts(path)].append(path)
             self._folders.update(parts[:-1])
+            for start in range(len(parts)):
+                self._by_ending[parts[start:]].append(path)
 
-    def closest(self, name: str) -> list[str]:
+    def closest(self, name: str) -> Sequence[str]:
         """The paths that share the longest ending with `name`; more than one is a tie."""
         wanted = _parts(name)
-        if wanted[-1] not in self._by_name:  # a URL, or Label Studio's /data/local-files/?d=...
+        if wanted[-1:] not in self._by_ending:  # a URL, or Label Studio's /data/local-files/?d=...
             wanted = _parts(re.sub(r"\?(d=|.*)", "", unquote(name), count=1))
-        by_length = defaultdict(list)
-        for parts, path in self._by_name.get(wanted[-1], ()):
-            pairs = list(zip(reversed(parts), reversed(wanted), strict=False))
-            shared = next((n for n, (a, b) in enumerate(pairs) if a != b), len(pairs))
+        if wanted in self._by_ending:
+            return self._by_whole.get(wanted) or self._by_ending[wanted]
+        for start in range(1, len(wanted)):
             # Where the stated folder is here too, a namesake in another one is another image.
-            if shared == len(pairs) or wanted[-shared - 1] not in self._folders:
-                by_length[shared, parts == wanted].append(path)
-        return by_length[max(by_length)] if by_length else []
+            paths = self._by_whole if wanted[start - 1] in self._folders else self._by_ending
+            if found := paths.get(wanted[start:]):
+                return found
+        return []
 
 
 def _parts(path: str) -> Parts:
@@ -66,11 +69,13 @@ def _parts(path: str) -> Parts:
 
 
 class ImageFinder:
-    def __init__(self, root: Path, role: str | None) -> None:
-        self._root, self._role = root, role
+    """Looks anywhere below `root`, and then at the very name in `fallback`."""
+
+    def __init__(self, root: Path, role: str | None, fallback: Path | None = None) -> None:
+        self._root, self._role, self._fallback = root, role, fallback
 
     def find(self, name: str) -> list[Path]:
-        """No path if the image is missing, and several if the name is ambiguous."""
+        """No path if the image is missing, and two if the name is ambiguous."""
         path = self._root / (relative := name.replace("\\", "/"))
         # A path that leads elsewhere may be a stale copy, so the image folder comes first.
         is_inside = not os.path.isabs(relative) or path.is_relative_to(self._root)  # noqa: PTH117 (many times faster)
@@ -78,8 +83,10 @@ class ImageFinder:
             return [path]
         roles = (None, self._role, role_of(name))
         matches = map(Path, self._index.closest(name))
-        fitting = [m for m in matches if not self._role or role_of(str(m.parent)) in roles]
-        found = [self._root / match for match in fitting]
+        fitting = (m for m in matches if not self._role or role_of(str(m.parent)) in roles)
+        found = [self._root / match for match in islice(fitting, 2)]
+        if not found and self._fallback and _is_file(self._fallback / relative):
+            return [self._fallback / relative]
         return found if len(found) == 1 or not _is_file(path) else [path]
 
     @cached_property

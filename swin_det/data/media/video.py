@@ -1,49 +1,21 @@
-"""Read a video's frames, and write others at the same moments."""
+"""Write frames at their own moments, as H.264 in an MP4 file, which browsers play."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import av
 import numpy as np
 
 from swin_det.data.media.drawn import MARK
-from swin_det.errors import InputError, RunError
+from swin_det.data.media.frames import Frame
+from swin_det.errors import RunError
 from swin_det.files import replacing
 
-_TICK = Fraction(1, 60000)  # MPEG-4 counts time in 16 bits; this divides the usual frame rates
-_USUAL_FRAME_RATE = 25
-_MIN_SHARE_OF_FRAMES = 0.9  # a container's count is an estimate
-
-
-class Frame(NamedTuple):
-    pixels: np.ndarray  # [H, W, 3] RGB, upright
-    time: Fraction  # in seconds
-    duration: Fraction
-
-
-def read_frames(path: Path) -> Iterator[Frame]:
-    """Raises `InputError` after the last good frame of a damaged file."""
-    count, time, cause = 0, Fraction(0), "it ends early"
-    try:
-        # A playlist under a video's name must not make FFmpeg open a URL.
-        with av.open(str(path), options=dict(protocol_whitelist="file")) as container:
-            stream: Any = container.streams.video[0]
-            usual = 1 / Fraction(stream.average_rate or stream.guessed_rate or _USUAL_FRAME_RATE)
-            for frame in container.decode(stream):
-                if frame.pts is not None:
-                    time = (frame.pts - (stream.start_time or 0)) * stream.time_base
-                duration = (frame.duration or 0) * stream.time_base or usual
-                pixels = np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
-                yield Frame(np.ascontiguousarray(pixels), time, duration)
-                count, time = count + 1, time + duration
-            if count >= max(stream.frames * _MIN_SHARE_OF_FRAMES, 1):
-                return
-    except (av.FFmpegError, IndexError) as error:
-        cause = getattr(error, "strerror", "it has no video stream")
-    raise InputError(f"Cannot read the video {str(path)!r} past frame {count}: {cause}.")
+_TICK = Fraction(1, 60000)  # it divides the usual frame rates
+_BT_601 = 6  # FFmpeg's number for the matrix by which RGB becomes YUV
 
 
 class VideoWriter:
@@ -54,11 +26,15 @@ class VideoWriter:
         self._last_tick = -1
 
     def write(self, frame: Frame) -> None:
+        pixels = frame.pixels
+        if any(odd := [side % 2 for side in pixels.shape[:2]]):  # its colours need even sides
+            pixels = np.pad(pixels, [(0, odd[0]), (0, odd[1]), (0, 0)], "edge")
         if self._stream is None:
-            options = dict(qmin="2", qmax="4")
-            self._stream = self._container.add_stream("mpeg4", options=options, time_base=_TICK)
-            self._stream.height, self._stream.width = frame.pixels.shape[:2]
-        picture = av.VideoFrame.from_ndarray(frame.pixels, format="rgb24")
+            options = dict(preset="ultrafast", crf="20")
+            self._stream = self._container.add_stream("h264", options=options, time_base=_TICK)
+            self._stream.height, self._stream.width = pixels.shape[:2]
+            self._stream.codec_context.colorspace = _BT_601
+        picture = av.VideoFrame.from_ndarray(pixels, format="rgb24")
         self._last_tick = max(round(frame.time / _TICK), self._last_tick + 1)
         picture.pts, picture.time_base = self._last_tick, _TICK
         self._durations[self._last_tick] = max(round(frame.duration / _TICK), 1)

@@ -11,6 +11,7 @@ from torch import nn
 
 from swin_det.choices import Plan, Request, RunRecord, View
 from swin_det.config.apply import apply
+from swin_det.config.checks import require_obeyed
 from swin_det.config.classes import category_ids_of
 from swin_det.config.loading import config_errors
 from swin_det.config.parts import use_our_parts
@@ -21,7 +22,7 @@ from swin_det.inference.pixels import PixelReader
 from swin_det.planning import saved
 from swin_det.planning.building import build_for_inference
 from swin_det.planning.trained import plan_predicting, read_detector, trained_config
-from swin_det.planning.views import views_of
+from swin_det.planning.views import variety_in_training, views_of
 from swin_det.plugin.loading import load_every_weight
 from swin_det.weights.checkpoint import Checkpoint
 
@@ -64,6 +65,7 @@ def load_model(
     checkpoint = read_detector(source)
     request = Request(image_size=image_size, max_detections=max_detections, proposals=proposals)
     cfg = trained_config(checkpoint, config)
+    require_obeyed(cfg, request.overrides, ["test"])
     return model_of(
         cfg, plan_predicting(cfg, request, checkpoint.record), checkpoint, config or source
     )
@@ -71,6 +73,7 @@ def load_model(
 
 def model_of(cfg: Config, plan: Plan, checkpoint: Checkpoint | None, name: object) -> SavedModel:
     """Build the config's model. Without a checkpoint, it is untrained. Messages name `name`."""
+    variety = variety_in_training(cfg, checkpoint)
     cfg = apply(cfg, plan)
     dataset = saved.dataset_for_testing(cfg, name)
     saved.drop_outside_references(cfg.model, resizing_steps(dataset))
@@ -88,7 +91,7 @@ def model_of(cfg: Config, plan: Plan, checkpoint: Checkpoint | None, name: objec
         category_ids=tuple(category_ids_of(classes, record.category_ids)),
         threshold=threshold,
         record=record,
-        find_views=partial(views_of, cfg, record.no_flip),
+        find_views=partial(views_of, cfg, variety),
     )
     with config_errors(f"Cannot build the test pipeline of {name}"):
         return loaded.with_pipeline(dataset, plan.record.value_range)

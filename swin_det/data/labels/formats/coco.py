@@ -12,6 +12,7 @@ from swin_det.errors import InputError
 
 NAME, TITLE = "coco", "COCO"
 _SECTIONS = ("images", "categories", "annotations")
+_OF_SUPERVISION = "common-objects"  # the supercategory in that library's files
 _MAX_DEPTH = 2  # folders below the one given
 _USUAL_NAMES = ("instances", "_annotations", "result.json")
 _OTHER_TASKS = ("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info", "labels_")
@@ -55,6 +56,7 @@ def records_of(contents: object, file: Path) -> Records:
         annotations,
         predicted=_unedited(images, annotations),
         has_upright_labels=is_upright,
+        marks_rle_as_crowd=all(c.get("supercategory") == _OF_SUPERVISION for c in categories),
     )
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path, PurePosixPath
 from unicodedata import normalize
+from urllib.parse import unquote
 
 from swin_det.data.media.files import IMAGE_SUFFIXES
 from swin_det.data.media.paths import role_of, walk_files
@@ -132,8 +133,9 @@ def without_suffix(name: str) -> str:
 
 
 def stem_of(name: str) -> str:
-    """Return the name without its suffix, and without what file systems differ in."""
-    return normalize("NFC", without_suffix(name)).casefold()
+    """Return the name without its suffix, and without what file systems differ in. Label Studio
+    writes a label file's name as in a URL."""
+    return normalize("NFC", unquote(without_suffix(name))).casefold()
 
 
 def last_part(name: str) -> str:

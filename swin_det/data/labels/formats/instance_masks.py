@@ -12,6 +12,7 @@ from swin_det.data.media.images import ImageError
 from swin_det.data.values import Record, Records
 
 NAME, TITLE = "masks", "instance masks"
+LIKE_CLASS_MAPS = "masks that look like class maps, with one value over separate regions"
 _SOLE_CLASS = "object"
 _REGIONS_PER_VALUE = 1.5  # an object behind another has two, but most have one
 _AS_REGIONS = "To read each region as an object, add #regions to the folder's name."
@@ -78,11 +79,9 @@ def _doubt_scattered_values(regions: dict[str, list[tuple[int, int]]], problems:
     solid = [count for counts in regions.values() for _, count in counts]
     are_class_maps = sum(solid) >= max(_REGIONS_PER_VALUE * len(solid), len(solid) + 2)
     for name, counts in regions.items():
-        if len(counts) == 1 and counts[0][0] > 2:
+        if are_class_maps and any(count > 1 for _, count in counts):
+            remedy = f"{_AS_REGIONS} To train on or score each value as one object, add #{NAME}."
+            problems.warn(LIKE_CLASS_MAPS, name, remedy)
+        elif len(counts) == 1 and counts[0][0] > 2:
             remedy = f"Each is read as one object. {_AS_REGIONS}"
             problems.warn("masks with one value over separate regions", name, remedy)
-        elif are_class_maps and any(count > 1 for _, count in counts):
-            remedy = (
-                f"Each value is read as one object, though its regions lie apart. {_AS_REGIONS}"
-            )
-            problems.warn("masks that look like class maps", name, remedy)

@@ -80,7 +80,7 @@ def read_settings(file: Path) -> dict[str, Any]:
 
 def class_names(source: Path, problems: Problems) -> dict[int, str]:
     """Return the names in a settings file, else those in the nearest list of names."""
-    file = source if source.suffix.lower() in SETTINGS_SUFFIXES else _names_near(source)
+    file = source if source.suffix.lower() in SETTINGS_SUFFIXES else names_near(source)
     if file is None:
         raise InputError(
             f"{source} has YOLO labels, but their classes have no names. Put a classes.txt beside "
@@ -99,7 +99,7 @@ def class_names(source: Path, problems: Problems) -> dict[int, str]:
                 f"{file} needs one name for each class number, and as many as its `nc`."
             )
         return valid
-    listing = (names and locate(names, file.parent)) or _names_file(file.parent)
+    listing = (names and locate(names, file.parent)) or names_file(file.parent)
     if listing and listing.is_file():
         return _listed_names(listing)
     if names:
@@ -114,17 +114,17 @@ def _listed_names(file: Path) -> dict[int, str]:
     return {number: line for number, (_, line) in enumerate(read_lines(file))}
 
 
-def _names_file(folder: Path) -> Path | None:
+def names_file(folder: Path) -> Path | None:
     if file := child(folder, *_NAME_FILES):
         return file
     others = list(folder.glob("*.names"))
     return others[0] if len(others) == 1 else None
 
 
-def _names_near(source: Path) -> Path | None:
+def names_near(source: Path) -> Path | None:
     start = source if source.is_dir() else source.parent
     for folder in (start, *start.parents[:2]):
-        if file := _names_file(folder) or child(folder, "data.yaml", "dataset.yaml"):
+        if file := names_file(folder) or child(folder, "data.yaml", "dataset.yaml"):
             return file
     if source.is_file():  # labelImg keeps it among the labels, which may lie beside the list
         return next(iter(sorted(start.glob("*/classes.txt"))), None)

@@ -8,11 +8,15 @@ from collections.abc import Iterator
 from math import isfinite
 from typing import NamedTuple
 
+import numpy as np
+
 from swin_det.data.labels.problems import Problems
 from swin_det.data.values import Record
 
 _BOX = 4  # numbers
 _LOWEST, _HIGHEST = -0.5, 1.5  # beyond these, the numbers are hardly normalised
+_POINT_REACH, _MOST = 0.55, 0.9  # of a box's side from its centre, and the share of points within
+_SAMPLED_ROWS, _MAX_POSE = 200, 1500  # a face mesh has under 500 points
 
 
 class Line(NamedTuple):
@@ -82,6 +86,8 @@ def _without_poses(lines: list[Line], problems: Problems) -> list[Line]:
     poses = [line for line in longer if _is_like_a_pose(line.values)]
     if len(poses) < len(longer):
         poses = [line for line in poses if len(line.values) > _BOX + 3]
+    if _are_boxes_with_points([line.values for line in lines]):
+        poses = lines
     for line in poses:
         remedy = "swin-det does not train keypoints. Export the labels as boxes or polygons."
         problems.error("lines of YOLO pose labels", line.place, remedy)
@@ -93,6 +99,41 @@ def _is_like_a_pose(values: list[float]) -> bool:
     flags = set(values[6::3])  # of each keypoint, whether it is visible
     is_no_polygon = len(values) % 2 == 1 or 2 in flags
     return len(values) % 3 == 1 and flags <= {0, 1, 2} and is_no_polygon
+
+
+def _are_boxes_with_points(rows: list[list[float]]) -> bool:
+    """Return whether rows as long as polygons are each a box, and keypoints that lie in it.
+
+    A polygon's first four numbers make a box that holds its other corners too. But its second
+    corner is then in that box as well, and its outline does not cross itself.
+    """
+    lengths = set(map(len, rows))
+    if len(lengths) != 1 or not _BOX + 2 <= (length := lengths.pop()) <= _MAX_POSE:
+        return False
+    values = np.array(rows[:_SAMPLED_ROWS])
+    centres, sides = values[:, None, :2], values[:, None, 2:_BOX]  # [rows, 1, 2]
+
+    def in_box(points: np.ndarray) -> np.ndarray:
+        return (abs(points - centres) <= _POINT_REACH * sides).all(2)
+
+    for step in (2, 3):  # with three, each point has a flag or a score
+        if (length - _BOX) % step == 0 and (values[:, :_BOX] <= 1).all():
+            points = values[:, _BOX:].reshape(len(values), -1, step)[..., :2]
+            is_given = points.any(2)  # one that is not labelled is at 0, 0
+            if is_given.any() and in_box(points)[is_given].mean() >= _MOST:
+                outlines = values[:, : length // 2 * 2].reshape(len(values), -1, 2)
+                is_polygon = in_box(sides)[:, 0] & list(map(_is_simple, outlines))
+                return bool(is_polygon.mean() < 0.5)
+    return False
+
+
+def _is_simple(outline: np.ndarray) -> bool:
+    """Return whether no two edges of a polygon [N, 2] cross."""
+    edges, offsets = np.roll(outline, -1, 0) - outline, outline[None] - outline[:, None]
+    # [edge, corner]: on which side of each edge each corner lies
+    sides = edges[:, None, 0] * offsets[..., 1] - edges[:, None, 1] * offsets[..., 0]
+    straddles = sides * np.roll(sides, -1, 1) < -1e-12
+    return not (straddles & straddles.T).any()
 
 
 def _has_track_ids(lines: list[Line], tails: list[float]) -> bool:
