@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from swin_det.engine.train import train
     from swin_det.inference.detections import Detections
     from swin_det.inference.detector import Detector
+    from swin_det.models.block import SwinBlock, WindowAttention
     from swin_det.models.sine import SinePositionEmbedding
     from swin_det.plugin import SwinBackbone, SwinClassifier, SwinV2Backbone
 
@@ -25,8 +26,10 @@ _MODULE_OF = dict(
     Detector="inference.detector",
     SinePositionEmbedding="models.sine",
     SwinBackbone="plugin",
+    SwinBlock="models.block",
     SwinClassifier="plugin",
     SwinV2Backbone="plugin",
+    WindowAttention="models.block",
     evaluate="commands.evaluate",
     train="engine.train",
 )
@@ -37,8 +40,10 @@ __all__ = [
     "RunError",
     "SinePositionEmbedding",
     "SwinBackbone",
+    "SwinBlock",
     "SwinClassifier",
     "SwinV2Backbone",
+    "WindowAttention",
     "evaluate",
     "train",
 ]

@@ -27,6 +27,13 @@ def datasets_of(config: Any, phase: str) -> list[dict[str, Any]]:
     return [node for node in nested_dicts(config.get(f"{phase}_dataloader")) if "ann_file" in node]
 
 
+def own_modules(config: Any) -> list[str]:
+    """Return the modules of the user's that a config imports."""
+    names = (config.get("custom_imports") or {}).get("imports") or []
+    names = [names] if isinstance(names, str) else names
+    return [name for name in names if str(name).partition(".")[0] != "swin_det"]
+
+
 def warm_ups_of(config: Any) -> Iterator[dict[str, Any]]:
     """Yield the schedulers that raise the learning rate over a run's first steps."""
     for scheduler in nested_dicts(config.get("param_scheduler")):

@@ -9,6 +9,7 @@ EXPORT_PARTS = ("backbone", "detector", "end-to-end")
 LABEL_OUTPUTS = ("coco", "yolo", "labelme", "csv")
 LOGGERS = ("tensorboard", "wandb", "mlflow")
 RUNTIMES = ("onnxruntime", "openvino")
+STOCK_SWINS = ("SwinBackbone", "SwinV2Backbone", "SwinTransformer")  # the last is mmdet's
 SPLITS = ("train", "val", "test")
 TABLE_FORMATS = ("markdown", "latex", "csv")
 DEFAULT_SCORE = 0.3

@@ -51,6 +51,10 @@ def add_info(parser: ArgumentParser) -> None:
     text = "count at this size; default: that of training, or 1280 800 as in the published figures"
     flags.add_image_size(parser, text)
     add("--plots", type=Path, metavar="DIR", help="draw windows, masks and biases")
+    text = "with --plots, also draw each stage's features and attention over this photo"
+    add("--image", type=Path, metavar="FILE", help=text)
+    text = "the photo's pixel whose attention to draw; default: its centre"
+    add("--at", type=float, nargs=2, metavar=("X", "Y"), help=text)
     add("--speed", action="store_true", help="time the whole detector, one image at a time")
     flags.add_device(parser)
     flags.add_runtime(parser)
@@ -94,6 +98,7 @@ def _print_tables(summary: Any) -> None:
     ]
     print("For one {}x{} image:".format(*summary.image_size))
     print(table(["Part", "Output", "Parameters", "Multiply-adds"], parts))
+    print(f"Trainable parameters: {summary.trainable_parameters:,} of {summary.parameters:,}.")
     print(table(["Attention", "In windows", "If global", "Saving"], attention))
 
 

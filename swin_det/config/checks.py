@@ -8,6 +8,7 @@ from mmengine.config import Config
 
 from swin_det.config.data import PHASES
 from swin_det.config.loading import merge_options
+from swin_det.config.parts import is_swin_variant
 from swin_det.config_dicts import Overrides, nested_dicts, type_name
 from swin_det.data.labels.splits import Phase
 from swin_det.errors import InputError
@@ -70,7 +71,7 @@ def _ignored_keys(cfg: Config, merged: Config, overrides: Overrides) -> Iterator
 
 
 def _is_variable(key: str, value: Any, cfg: Config) -> bool:
-    """Return whether a setting takes the value, as `optim_wrapper = dict(optimizer=optimizer)` does."""
+    """Return whether a setting takes the value, as in `dict(optimizer=optimizer)`."""
     if key == "total_epochs":
         return value == (cfg.get("train_cfg") or {}).get("max_epochs")
     if not isinstance(value, dict):
@@ -130,7 +131,11 @@ def _normalisation_faults(cfg: Config, phases: Sequence[Phase]) -> Iterator[str]
 
 
 def _swins_in(cfg: Config) -> list[dict[str, Any]]:
-    return [node for node in nested_dicts(cfg.model) if "Swin" in type_name(node)]
+    return [
+        node
+        for node in nested_dicts(cfg.model)
+        if "Swin" in type_name(node) or is_swin_variant(node)
+    ]
 
 
 def _is_pretrained(cfg: Config) -> bool:

@@ -1,8 +1,11 @@
 """Load a config, and report its mistakes as such."""
 
+import os
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
+from importlib import invalidate_caches
 from itertools import takewhile
 from pathlib import Path
 from traceback import walk_tb
@@ -11,9 +14,10 @@ from typing import Any
 from mmengine.config import Config
 from mmengine.registry import Registry
 
-from swin_det.config_dicts import Overrides, nested_dicts
+from swin_det.config_dicts import Overrides, nested_dicts, own_modules
 from swin_det.constants import CONFIGS
 from swin_det.errors import InputError, MissingOpError, RunError
+from swin_det.models.stock_code import is_known_code
 from swin_det.weights.zoo import MMDET, find_published, mmdet_configs
 
 _CHECKPOINT_SUFFIXES = (".pth", ".pt", ".safetensors", ".bin", ".ckpt")
@@ -48,6 +52,14 @@ def load_config(path_or_name: str | Path) -> Config:
         if name not in shipped:
             raise InputError(f"There is no config {path}. Give a file, or: {', '.join(shipped)}.")
         path = shipped[name]
+    folder = path.absolute().parent
+    if (
+        not folder.is_relative_to(mmdet_configs())
+        and folder != CONFIGS
+        and str(folder) not in sys.path
+    ):
+        sys.path.append(str(folder))  # for the modules beside it, also in data workers
+    invalidate_caches()
     with config_errors(f"Cannot read the config {path}"):
         cfg = Config.fromfile(path)
         cfg.default_scope = cfg.get("default_scope") or "mmdet"
@@ -55,6 +67,19 @@ def load_config(path_or_name: str | Path) -> Config:
     if "model" not in cfg:
         raise InputError(f"The config {path} has no model. Give a whole detector's config.")
     return cfg
+
+
+def modules_beside(cfg: Config) -> dict[str, Path]:
+    """Return the files that have been imported from a config's folder, by their paths there."""
+    folder, found = Path(cfg.filename).absolute().parent, {}
+    for name, module in list(sys.modules.items()) if own_modules(cfg) else ():
+        stem = name.replace(".", "/")
+        for path in (f"{stem}.py", f"{stem}/__init__.py"):
+            if getattr(module, "__dict__", {}).get(
+                "__file__"
+            ) == f"{folder}{os.sep}{Path(path)}" and not name.startswith("swin_det"):
+                found[path] = folder / path
+    return found
 
 
 def require_keys(cfg: Config, *keys: str) -> None:
@@ -78,8 +103,12 @@ def _name_types(cfg: Config) -> None:
     """Put names in place of the classes of a pure-Python config, so that all configs are alike."""
     for node in nested_dicts(list(cfg.values())):
         for key in node.keys() & {"type", "constructor"}:
-            if hasattr(node[key], "__qualname__"):
-                node[key] = _name_of(node[key], cfg.get("default_scope"))
+            if hasattr(kind := node[key], "__qualname__"):
+                node[key] = _name_of(kind, cfg.get("default_scope"))
+                if not is_known_code(kind) and kind.__module__ not in own_modules(cfg):
+                    cfg.merge_from_dict(
+                        {"custom_imports.imports": [*own_modules(cfg), kind.__module__]}
+                    )
 
 
 def _name_of(kind: Any, scope: str | None) -> Any:

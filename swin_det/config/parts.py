@@ -3,7 +3,22 @@
 from typing import Any
 
 from swin_det.config_dicts import type_name
+from swin_det.constants import STOCK_SWINS
+from swin_det.models.stock_code import is_known_code
+from swin_det.plugin.backbone import SwinBackbone
 from swin_det.plugin.detectors import ACCELERATED, PREFIX
+
+from mmdet.registry import MODELS
+
+
+def has_stock_swin(model: Any) -> bool:
+    return type_name(model.get("backbone") or {}) in STOCK_SWINS
+
+
+def is_swin_variant(node: Any) -> bool:
+    """Return whether a dict stands for a user's subclass of our backbone that has been imported."""
+    kind = MODELS.module_dict.get(type_name(node or {}))
+    return isinstance(kind, type) and issubclass(kind, SwinBackbone) and not is_known_code(kind)
 
 
 def has_mmdets_swin(model: Any) -> bool:

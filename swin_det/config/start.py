@@ -7,6 +7,7 @@ from mmengine.config import Config
 
 from swin_det.choices import Start
 from swin_det.config.classes import COCO_NAMES, set_class_count, training_classes
+from swin_det.config.parts import is_swin_variant
 from swin_det.config_dicts import nested_dicts
 from swin_det.weights.checkpoint import plain
 
@@ -46,6 +47,8 @@ def _take_model(cfg: Config, model: Any) -> None:
     recipe, cfg.model = cfg.model, model
     kept = recipe.backbone.keys() & {"frozen_stages", "with_cp", "attention"}
     cfg.model.backbone.update({key: recipe.backbone[key] for key in kept})
+    if is_swin_variant(recipe.backbone):  # it is what the run is about
+        cfg.model.backbone = recipe.backbone
     cfg.model.train_cfg.rpn_proposal = recipe.train_cfg.rpn_proposal
     cfg.model.test_cfg.rpn.max_per_img = recipe.test_cfg.rpn.max_per_img
     for stage in nested_dicts(cfg.model.train_cfg.rcnn):

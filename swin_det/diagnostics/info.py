@@ -6,16 +6,19 @@ from typing import NamedTuple
 
 from mmengine.config import Config
 
+from swin_det.choices import Request, RunRecord
 from swin_det.config.image_size import test_scale
 from swin_det.config.loading import is_checkpoint, load_config
-from swin_det.diagnostics.plots import draw_architecture
+from swin_det.diagnostics.photo_plots import photo_figures
+from swin_det.diagnostics.plots import architecture_figures
 from swin_det.diagnostics.speed import Speed, measure_file_speed, measure_speed
 from swin_det.errors import InputError
-from swin_det.files import writing_to
+from swin_det.files import replacing
 from swin_det.inference.onnx_file import OnnxFile
 from swin_det.inference.onnx_predictor import is_onnx, load_onnx, refuse_runtime
+from swin_det.inference.torch_predictor.saved_model import model_of
 from swin_det.planning.cost import Summary, countable_model, summarize
-from swin_det.planning.trained import read_detector, trained_config
+from swin_det.planning.trained import plan_predicting, read_detector, trained_config
 from swin_det.plugin.loading import load_weights
 from swin_det.weights.checkpoint import Checkpoint
 from swin_det.weights.layouts import under_prefix
@@ -49,8 +52,12 @@ def info(
     device: str | None = None,
     config: str | Path | None = None,
     runtime: str | None = None,
+    image: Path | None = None,
+    at: tuple[float, float] | None = None,
 ) -> Description:
     """The arguments are the command's flags. Only `plots` reads a config's pretrained weights."""
+    if (image and not plots) or (at and not image):
+        raise InputError("--at needs --image FILE, and --image needs --plots DIR.")
     if is_onnx(source):
         if image_size or plots or config:
             raise InputError("--image-size, --plots and --config do not go with an ONNX file.")
@@ -61,7 +68,7 @@ def info(
     trained_size = test_scale(cfg) if checkpoint and checkpoint.record.image_size else None
     summary = summarize(cfg, image_size or trained_size)
     if plots is not None:
-        _draw(cfg, checkpoint, plots.expanduser())
+        _draw(cfg, checkpoint, image_size, plots.expanduser(), image, at)
     return Description(
         summary, measure_speed(cfg, checkpoint, image_size, device) if speed else None
     )
@@ -83,12 +90,28 @@ def _read(source: str | Path, config: str | Path | None) -> tuple[Config, Checkp
     return load_config(source), None
 
 
-def _draw(cfg: Config, checkpoint: Checkpoint | None, folder: Path) -> None:
+def _draw(
+    cfg: Config,
+    checkpoint: Checkpoint | None,
+    image_size: tuple[int, int] | None,
+    folder: Path,
+    image: Path | None,
+    at: tuple[float, float] | None,
+) -> None:
     backbone = countable_model(cfg).backbone
     if checkpoint is None:
         backbone.init_weights()
     else:
         backbone.convert_in_place(weights := under_prefix(checkpoint.weights, "backbone."), "")
         load_weights(backbone, weights)
-    with writing_to(folder):
-        draw_architecture(backbone, folder)
+    figures = architecture_figures(backbone)
+    if image is not None:
+        plan = plan_predicting(
+            cfg, Request(image_size=image_size), checkpoint.record if checkpoint else RunRecord()
+        )
+        figures |= photo_figures(
+            backbone, model_of(cfg, plan, None, cfg.filename), image.expanduser(), at
+        )
+    for name, figure in figures.items():
+        with replacing(folder / f"{name}.png", is_durable=False) as file:
+            figure.savefig(file, format="png", dpi=100)

@@ -1,6 +1,5 @@
 """Pictures of a backbone's windows, masks and position signals, from its own code and weights."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,18 +16,15 @@ _MAX_HEADS = 6
 _PANEL_INCHES = 1.9
 
 
-def draw_architecture(backbone: SwinTrunk, folder: Path) -> None:
+def architecture_figures(backbone: SwinTrunk) -> dict[str, Figure]:
     window = backbone.spec.window_size
     shift = (window[0] // 2, window[1] // 2) if backbone.spec.shift_windows else (0, 0)
-    figures = {
+    return {
         "windows": _windows(window, shift),
         "shift_mask": _shift_masks(window, shift),
         "bias_tables": _bias_tables(backbone),
         "sine_channels": _sine_channels(backbone.spec.embed_dims // 2),
     }
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, figure in figures.items():
-        figure.savefig(folder / f"{name}.png", dpi=100)
 
 
 def _layout(window: Pair, shift: Pair) -> tuple[Tensor, list[Tensor]]:

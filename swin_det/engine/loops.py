@@ -20,8 +20,8 @@ from swin_det.engine.seeding import seed_step, seeded_loader
 from swin_det.engine.signals import StopRequest, shield_workers
 from swin_det.engine.steps import make_step
 from swin_det.errors import InputError, Stopped
-from swin_det.models.bypass import is_known_code
-from swin_det.plugin.loading import unwrapped
+from swin_det.models.stock_code import is_known_code
+from swin_det.plugin.loading import backbones_of, unwrapped
 
 _SECONDS_BETWEEN_SAVES = 30 * 60
 _STEPS_BETWEEN_VOTES = 10
@@ -48,6 +48,7 @@ class _Resumable:
         shield_workers(loader)
         super().__init__(runner, loader, **options)  # type: ignore[call-arg]
         self.stop_request = StopRequest()
+        self._frozen_stages = {each: each.frozen_stages for each in backbones_of(model).values()}
         self._saved_at, self._voted_at = time.monotonic(), 0
 
     @property
@@ -78,6 +79,8 @@ class _Resumable:
         runner.call_hook("before_train_iter", batch_idx=index, data_batch=batch)
         if isinstance(batch, dict) and any(map(_may_change_batches, runner.hooks)):
             batch.pop(PACKED, None)  # the step then packs what the hooks have left
+        if any(b.frozen_stages < count for b, count in self._frozen_stages.items()):
+            self._require_thawed_to_learn()
         outputs = self.guard.run_step(self._iter + 1, batch)
         runner.call_hook("after_train_iter", batch_idx=index, data_batch=batch, outputs=outputs)
         self._iter += 1
@@ -88,6 +91,18 @@ class _Resumable:
             if signal_number or is_due:
                 self.save()
             self.stop_if_asked(signal_number)
+
+    def _require_thawed_to_learn(self) -> None:
+        """DDP averages, and the optimizer updates, only the weights that they were built with."""
+        runner = self.runner
+        held = {w for group in runner.optim_wrapper.param_groups for w in group["params"]}
+        thawed = {w for each in self._frozen_stages for w in each.parameters() if w.requires_grad}
+        if not thawed <= held or (runner.distributed and not self.step.defers_reading):
+            raise InputError(
+                "A hook has lowered frozen_stages, and this run cannot train the thawed weights. "
+                "Set frozen_stages=-1 in the config, and let the hook freeze them in before_train."
+            )
+        self._frozen_stages = {each: each.frozen_stages for each in self._frozen_stages}
 
     def _may_vote(self) -> bool:
         """Processes agree on when to stop through their devices, which makes the hosts wait."""

@@ -28,7 +28,7 @@ from swin_det.choices import Plan
 from swin_det.compat import torch_fixes
 from swin_det.config.apply import apply
 from swin_det.config.data import with_preloaded_annotations
-from swin_det.config.loading import config_errors
+from swin_det.config.loading import config_errors, modules_beside
 from swin_det.data.labels.splits import RunData
 from swin_det.engine.batch_picture import BatchPictureHook
 from swin_det.engine.console import ProgressHook, tidy_log
@@ -45,6 +45,7 @@ from swin_det.errors import InputError
 from swin_det.faults import PREDICTING_REMEDY, TRAINING_REMEDY, explaining_faults
 from swin_det.files import replacing
 from swin_det.log import Notes
+from swin_det.models.stock_code import is_known_code
 from swin_det.planning.building import build_model
 from swin_det.plugin.checkpointer import Best, Checkpointer, without_timings
 from swin_det.plugin.loading import backbones_of, load_every_weight, unwrapped
@@ -158,15 +159,18 @@ class SwinDetRunner(Runner):
     def _take_over_folder(self) -> None:
         """Up to here, a run that is refused has changed nothing but its own dated folder."""
         dated, file = self._dated_config, self.config_file
-        self.checkpointer.take_over_folder(
-            self, [SPLIT] if file == dated else [SPLIT, glob.escape(file.name)]
-        )
+        # With its modules, the folder is all that somebody else needs to use the weights.
+        copies = {file.name: dated} if file != dated else {}
+        if Path(self.cfg.filename).resolve().parent != Path(self.work_dir).resolve():
+            copies |= modules_beside(self.cfg)
+        self.checkpointer.take_over_folder(self, [SPLIT, *map(glob.escape, copies)])
         if self._listing is not None:
             with replacing(Path(self.work_dir, SPLIT)) as listing:
                 listing.write(json.dumps(self._listing, indent=1).encode())
-        if not file.exists():  # a resumed run keeps the one that it began with
-            with replacing(file) as copy:
-                copy.write(dated.read_bytes())
+        for name, source in copies.items():
+            if not Path(self.work_dir, name).exists():  # a resumed run keeps what it began with
+                with replacing(Path(self.work_dir, name)) as copy:
+                    copy.write(source.read_bytes())
 
     def test(self) -> dict[str, Any]:
         with self._tidying_up(), explaining_faults(PREDICTING_REMEDY):
@@ -271,9 +275,17 @@ class SwinDetRunner(Runner):
         self.checkpointer.save_extra(self, path, meta["epoch"], meta["iter"], parts)
 
     def build_optim_wrapper(self, optim_wrapper: Any) -> Any:
-        """Saved optimizer states have a place for the weights after a backbone's last output."""
+        """Saved optimizer states have a place for the weights after a backbone's last output.
+        Frozen stages get one too where a user's hook might thaw them."""
         backbones = backbones_of(unwrapped(self.model)).values()
-        idle = nn.ModuleList(module for each in backbones for module in each.idle_modules())
+        still = [
+            w for each in backbones for module in each.idle_modules() for w in module.parameters()
+        ]
+        if self.plan.record.seen is not None and not all(
+            is_known_code(type(h)) for h in self.hooks
+        ):
+            still += [weight for each in backbones for weight in each.frozen_weights()]
+        idle = nn.ParameterList(weight for weight in still if not weight.requires_grad)
         idle.requires_grad_(True)
         try:
             built = super().build_optim_wrapper(optim_wrapper)

@@ -23,8 +23,8 @@ def start_from(
     for prefix, backbone in backbones_of(model).items():
         swin = find_swin(given, source, prefix if under_prefix(given, prefix) else None)
         backbone.start_from(swin, source)
+        given = {k: v for k, v in swin.others.items() if not (k.startswith(prefix) and k in wanted)}
         wanted = {name: value for name, value in wanted.items() if not name.startswith(prefix)}
-        given = swin.others
     require_match(under_prefix(wanted, "backbone."), under_prefix(given, "backbone."), source)
 
     fitting = {k: v for k, v in given.items() if k in wanted and v.shape == wanted[k].shape}

@@ -94,7 +94,7 @@ def score_detections(
     """
     notes, known = Notes(), set(truth.classes)
     classes = (*truth.classes, *(name for name in model_classes if as_name(name) not in known))
-    if "segm" in kinds and truth.instances and not truth.has_masks:
+    if "segm" in kinds and truth.instances and not any(i.segmentation for i in truth.instances):
         kinds = ["bbox"]
         notes.warn(f"{truth.path} has no masks; scoring boxes alone.")
     if lvis.applies_to(truth):

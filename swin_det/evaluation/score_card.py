@@ -21,6 +21,7 @@ _DECIMALS = 6
 class Cost(NamedTuple):
     parameters: int | None
     multiply_adds: int | None  # of one pass at the test size, where they can be counted
+    trainable_parameters: int | None = None
 
 
 class RunFacts(NamedTuple):
@@ -75,7 +76,9 @@ class ScoreCard:
                 raise InputError(f"{path} was written by a later swin_det. Upgrade swin_det.")
             images = saved.get("labelled_images") or int(str(saved["data"]).split()[0])
             ap = {kind: _estimate(images=images, **each) for kind, each in saved["ap"].items()}
-            cost = Cost(saved["parameters"], saved["multiply_adds"])
+            cost = Cost(
+                saved["parameters"], saved["multiply_adds"], saved.get("trainable_parameters")
+            )
             return cls(
                 data=str(saved["data"]),
                 resampled=Resampled(saved["images"], saved["labels"], images, ap),

@@ -151,7 +151,7 @@ def _attention(layer: Any, tokens: Tensor, windows: Windows) -> Tensor:
         bias = (bias + torch.tensor(torch.stack(masks).tolist())[:, None])[windows.edges]
     weights = (query @ key.transpose(2, 3) * layer.scale + bias).softmax(3)
     attended = (weights @ value).reshape(-1, layer.head_width)[windows.back]
-    return layer.proj(attended.reshape(-1, layer.proj.in_features))
+    return layer.proj(attended.reshape(-1, int(tokens.shape[1])))
 
 
 def _merged(layer: Any, tokens: Tensor, grid: Grid) -> tuple[Tensor, Grid]:
@@ -160,7 +160,7 @@ def _merged(layer: Any, tokens: Tensor, grid: Grid) -> tuple[Tensor, Grid]:
     ys = (count_to(height) * layer.stride).reshape(-1, 1, 1, 1) + torch.arange(2)
     xs = (count_to(width) * layer.stride).reshape(-1, 1, 1) + torch.arange(2)[:, None]
     cells = _with_zero_row(tokens)[grid.tokens_at(ys, xs)]
-    cells, grid = cells.reshape(-1, layer.reduction.in_features), Grid(grid.batch, height, width)
+    cells, grid = cells.reshape(-1, 4 * int(tokens.shape[1])), Grid(grid.batch, height, width)
     if layer.norms_after:
         return layer.norm(layer.reduction(cells)), grid
     return layer.reduction(layer.norm(cells)), grid

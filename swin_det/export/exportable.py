@@ -7,9 +7,15 @@ from torch import nn
 from swin_det.config_dicts import nested_dicts
 from swin_det.errors import InputError
 from swin_det.inference.torch_predictor.saved_model import SavedModel
+from swin_det.models.block import SwinBlock, WindowAttention
+from swin_det.models.bypass import is_wrapped
+from swin_det.models.patches import PatchEmbedding, PatchMerging, PatchProjection
+from swin_det.models.stock_code import has_stock_code, is_known_code, plain_swin_is_intact
+from swin_det.models.trunk import SwinStage
 from swin_det.plugin.detectors import plain_name
 
 _ANCHORS, _CODERS = ("AnchorGenerator",), ("DeltaXYWHBBoxCoder",)
+_TRUNK_STEPS = ("forward", "_embedded", "_add_positions", "_output")
 _EXPORTABLE = {
     "bbox_head": ("RetinaHead", "ATSSHead"),
     "panoptic_head": (),
@@ -62,6 +68,37 @@ def require_exportable(model: Any) -> None:
     for nms in (node["nms"] for node in nested_dicts(model.test_cfg) if "nms" in node):
         if nms.keys() - {"type", "iou_threshold"} or nms.get("type", "nms") != "nms":
             raise refuse(f"The NMS {dict(nms)}")
+
+
+def require_stock_structure(trunk: Any) -> None:
+    """Refuse a variant in the code that `BackboneGraph` rewrites. It calls the linear layers, the
+    norms and the MLPs, so adapters on those export."""
+    if not plain_swin_is_intact():
+        raise InputError("The backbone's plain code has been edited, so it cannot be exported.")
+    rewritten = (SwinStage, SwinBlock, WindowAttention, PatchEmbedding, PatchMerging)
+    parts = {name: part for name, part in trunk.named_modules() if isinstance(part, rewritten)}
+    changed = [
+        f"{type(p).__name__} ({name})"
+        for name, p in parts.items()
+        if is_wrapped(p) or not has_stock_code(p)
+    ]
+    wanted = [(trunk.patch_embed.proj, PatchProjection), (trunk.patch_embed, PatchEmbedding)]
+    for stage in trunk.stages:
+        wanted += [
+            (stage, SwinStage),
+            *((block, SwinBlock) for block in getattr(stage, "blocks", ())),
+        ]
+    wanted += [
+        (part.attn, WindowAttention) for part in parts.values() if isinstance(part, SwinBlock)
+    ]
+    changed += [type(part).__name__ for part, kind in wanted if not isinstance(part, kind)]
+    if is_wrapped(trunk) or not all(is_known_code(getattr(trunk, name)) for name in _TRUNK_STEPS):
+        changed.insert(0, type(trunk).__name__)
+    if changed:
+        raise InputError(
+            f"{changed[0]} cannot be exported: the graph would compute the stock Swin in its "
+            "place. Only a variant that wraps or replaces linear layers, norms or MLPs exports."
+        )
 
 
 def stages_of(part: Any) -> list[Any]:

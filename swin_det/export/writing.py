@@ -19,6 +19,7 @@ from swin_det.export.exportable import (
     has_score_factors,
     plain_resize,
     require_exportable,
+    require_stock_structure,
     resizing_of,
 )
 from swin_det.export.quantizing import quantize
@@ -67,6 +68,7 @@ def export(
         require_exportable(model)
     if not isinstance(model.backbone, SwinTrunk):
         raise InputError(f"Only a SwinBackbone exports, not a {type(model.backbone).__name__}.")
+    require_stock_structure(model.backbone)
     if data is not None and not saved.classes:
         raise InputError("--data needs a checkpoint, whose test pipeline says how to read images.")
     labels = None if data is None else on_data.read_data(data, saved)

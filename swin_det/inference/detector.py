@@ -35,6 +35,7 @@ class Detector:
     Attributes:
         classes: The class names, in the order of the labels.
         threshold: The minimum score that validation chose, or `None` if the file has none.
+        model: The torch model, to look into or put hooks on, or `None` for an ONNX file.
 
     Example:
         >>> detector = Detector.load("run/best.pth")
@@ -44,6 +45,7 @@ class Detector:
     def __init__(self, predictor: LoadedPredictor) -> None:
         self.classes: tuple[str, ...] = predictor.classes
         self.threshold: float | None = predictor.threshold  # what `score="auto"` stands for
+        self.model: Any = getattr(predictor, "model", None)
         self._predictor, self._reader = predictor, predictor.reader
 
     @classmethod

@@ -74,7 +74,8 @@ class Scoring:
 
     def score(self, detections: list[Annotation]) -> Evaluation:
         model, labels, request = self._model, self._labels, self._request
-        kinds = ["bbox", "segm"] if model.has_masks else ["bbox"]
+        are_only_boxes = any(i.segmentation for i in labels.instances) and not labels.has_masks
+        kinds = ["bbox", "segm"] if model.has_masks and not are_only_boxes else ["bbox"]
         limit = scoring_limit([labels], request.max_detections, model.record.tile)
         return score_detections(labels, detections, kinds, request.scorer, limit, model.classes)
 

@@ -12,11 +12,39 @@ from torch import Tensor, nn
 
 from swin_det.models.bypass import is_stock
 from swin_det.models.spec import SwinSpec
+from swin_det.models.stock_code import has_stock_code, plain_swin_is_intact
 from swin_det.ops import backends
 from swin_det.ops.windows import Pair, pad_amount
 
+INIT_STD = 0.02  # the official truncation is at ±2, a hundred deviations out: a plain normal
+
+
+def new_linear(inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
+    """Return a linear layer with Swin's initial weights."""
+    layer = nn.Linear(inputs, outputs, bias)
+    nn.init.normal_(layer.weight, std=INIT_STD)
+    if bias:
+        nn.init.zeros_(layer.bias)
+    return layer
+
 
 class WindowAttention(nn.Module):
+    """Multi-head attention within windows, which every second block shifts.
+
+    A variant may override `forward`, or one of its steps: `project`, `bias_table` and `attend`.
+
+    Args:
+        spec: The backbone's sizes and options, under the names of `SwinBackbone`'s arguments.
+        width: The channels of a token.
+        heads: The number of heads.
+        shifted: Whether the windows are shifted by half.
+
+    Example:
+        >>> class Sharper(WindowAttention):
+        ...     def bias_table(self):
+        ...         return 2 * super().bias_table()
+    """
+
     def __init__(self, spec: SwinSpec, width: int, heads: int, shifted: bool) -> None:
         super().__init__()
         rows, columns = self.window = spec.window_size
@@ -26,23 +54,20 @@ class WindowAttention(nn.Module):
         self.attention = spec.attention
         self.head_width = width // heads
         self._add_layers(spec, width, heads)
-        self.proj = nn.Linear(width, width)
+        self.proj = new_linear(width, width)
         self.drop = nn.Dropout(spec.drop_rate)
 
     def _add_layers(self, spec: SwinSpec, width: int, heads: int) -> None:
         self.scale = spec.qk_scale or self.head_width**-0.5
         rows, columns = self.window
         offsets = (2 * rows - 1) * (2 * columns - 1)
-        self.relative_position_bias_table: Tensor
-        table = torch.zeros(offsets, heads)
+        self._table_shape, self.relative_position_bias_table = (offsets, heads), None
         if spec.relative_bias:
-            self.relative_position_bias_table = nn.Parameter(table)
-        else:
-            self.register_buffer("relative_position_bias_table", table, persistent=False)
-        self.qkv = nn.Linear(width, 3 * width, bias=spec.qkv_bias)
+            self.relative_position_bias_table = nn.Parameter(INIT_STD * torch.randn(offsets, heads))
+        self.qkv = new_linear(width, 3 * width, bias=spec.qkv_bias)
 
     def project(self, maps: Tensor) -> Tensor:
-        """[..., C] to queries, keys and values [..., 3C]."""
+        """Return the queries, keys and values [..., 3C] of tokens [..., C]."""
         return self.qkv(maps)
 
     def padding(self) -> Tensor | None:
@@ -50,7 +75,9 @@ class WindowAttention(nn.Module):
         return self.qkv.bias
 
     def bias_table(self) -> Tensor:
-        """[(2Wh-1)(2Ww-1), heads]"""
+        """Return the bias of each offset between two tokens: [(2Wh-1)(2Ww-1), heads]."""
+        if self.relative_position_bias_table is None:
+            return next(self.parameters(), torch.empty(0)).new_zeros(self._table_shape)
         return self.relative_position_bias_table
 
     @property
@@ -64,10 +91,14 @@ class WindowAttention(nn.Module):
         return (0, 0) if is_small else self.shift
 
     def backend_for(self, maps: Tensor) -> ModuleType:
-        return backends.choose(self.attention, maps, self.window, self.head_width, self.dropout)
+        name = self.attention if plain_swin_is_intact() else "reference"
+        return backends.choose(name, maps, self.window, self.head_width, self.dropout)
 
     def attend(self, qkv: Tensor, padding: Tensor | None) -> Tensor:
-        """[B, H, W, 3C] to [B, H, W, C]. `padding` [3C] fills the windows at the edges."""
+        """Attend within windows: [B, H, W, 3C] to [B, H, W, C].
+
+        `padding` [3C] fills the windows at the edges. A variant gets whole windows, and `None`.
+        """
         table = self.bias_table()
         return self.backend_for(qkv).window_attention(
             qkv, padding, table, self.window, self.shift_for(qkv), self.scale, self.dropout
@@ -75,7 +106,7 @@ class WindowAttention(nn.Module):
 
     def forward(self, maps: Tensor) -> Tensor:
         """[B, H, W, C] to the same. The map is padded with zeros to whole windows."""
-        if is_stock(self.qkv, nn.Linear):  # it turns a zero into its bias, so skip that product
+        if has_stock_code(self) and is_stock(self.qkv, nn.Linear):  # a zero then becomes the bias
             return self.drop(self.proj(self.attend(self.project(maps), self.padding())))
         (rows, columns), (height, width) = self.window, maps.shape[1:3]
         padded = F.pad(maps, (0, 0, 0, pad_amount(width, columns), 0, pad_amount(height, rows)))
@@ -86,9 +117,9 @@ class Mlp(nn.Module):
     def __init__(self, spec: SwinSpec, width: int) -> None:
         super().__init__()
         hidden = int(width * spec.mlp_ratio)
-        self.fc1 = nn.Linear(width, hidden)
+        self.fc1 = new_linear(width, hidden)
         self.act = spec.make_activation()
-        self.fc2 = nn.Linear(hidden, width)
+        self.fc2 = new_linear(hidden, width)
         self.drop = nn.Dropout(spec.drop_rate)
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -97,6 +128,26 @@ class Mlp(nn.Module):
 
 
 class SwinBlock(nn.Module):
+    """Window attention and then an MLP, each on a residual branch.
+
+    A variant overrides `forward`, or sets `attention_class`.
+
+    Args:
+        spec: The backbone's sizes and options, under the names of `SwinBackbone`'s arguments.
+        width: The channels of a token.
+        heads: The number of attention heads.
+        shifted: Whether the windows are shifted by half.
+        drop_path_rate: The probability that an image skips a branch in training.
+
+    Example:
+        >>> class Parallel(SwinBlock):
+        ...     def forward(self, maps):
+        ...         branches = self.attn(self.norm1(maps)) + self.mlp(self.norm2(maps))
+        ...         return maps + self.drop_path(branches)
+        >>> class ParallelSwin(SwinBackbone):
+        ...     block_class = Parallel
+    """
+
     attention_class = WindowAttention
 
     def __init__(

@@ -7,20 +7,23 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor, nn
 
+from swin_det.models.stock_code import has_stock_code, is_known_code, plain_swin_is_intact
+
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _DEVICES = ("cpu", "cuda", "meta")  # meta stands in for a GPU where memory is counted
-_KNOWN_PACKAGES = ("torch", "mmengine", "mmcv", "mmdet", "swin_det")
 _STAYS_CHANNELS_LAST = ContextVar("stays_channels_last", default=False)
 
 
 def may_bypass(maps: Tensor, layers: Iterable[tuple[nn.Module, type[nn.Module]]]) -> bool:
-    """Whether each layer is exactly of its given type, and nothing watches or wraps it.
+    """Whether each layer is exactly of its given type, with unchanged code that nothing watches.
 
     Hooks, adapters, pruning, quantisation, compilers and tracers all rely on the call.
     """
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or has_global_hooks():
         return False
-    return maps.device.type in _DEVICES and all(is_stock(layer, kind) for layer, kind in layers)
+    if maps.device.type not in _DEVICES or not plain_swin_is_intact():
+        return False
+    return all(is_stock(layer, kind) for layer, kind in layers)
 
 
 def has_global_hooks() -> bool:
@@ -34,6 +37,8 @@ def is_wrapped(layer: nn.Module) -> bool:
 
 def is_stock(layer: nn.Module, kind: type[nn.Module]) -> bool:
     if type(layer) is not kind or is_wrapped(layer) or has_global_hooks():
+        return False
+    if not has_stock_code(layer):
         return False
     if isinstance(layer, nn.LayerNorm):
         return layer.bias is not None
@@ -69,8 +74,3 @@ def is_unwatched(model: nn.Module) -> bool:
         if not all(map(is_known_code, (type(module), *hooks, *replaced))):
             return False
     return True
-
-
-def is_known_code(code: object) -> bool:
-    """Return whether a class or a function is ours, or from a library that we build on."""
-    return (getattr(code, "__module__", None) or "").partition(".")[0] in _KNOWN_PACKAGES

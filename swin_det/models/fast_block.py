@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from swin_det.models.block import Mlp, SwinBlock
+from swin_det.models.block import Mlp, SwinBlock, WindowAttention
 from swin_det.models.bypass import may_bypass
 from swin_det.models.fused import Stream, fused_block
+from swin_det.models.stock_code import has_stock_code
 from swin_det.models.v2 import CosineWindowAttention, SwinV2Block
 from swin_det.ops import backends, cosine, lean_linear, sdpa
 from swin_det.ops.chunk_attention import attend
@@ -78,7 +79,8 @@ class FastSwinBlock(SwinBlock):
 
     def _has_stock_layers(self, maps: Tensor) -> bool:
         attn, mlp = self.attn, self.mlp
-        if not may_bypass(maps, [(attn, self.attention_class), (mlp, Mlp)]):
+        kind = CosineWindowAttention if isinstance(self, SwinV2Block) else WindowAttention
+        if not (may_bypass(maps, [(attn, kind), (mlp, Mlp)]) and has_stock_code(self)):
             return False
         layers: list[tuple[nn.Module, type[nn.Module]]] = [(mlp.act, nn.GELU)]
         layers += [(layer, nn.Linear) for layer in (attn.qkv, attn.proj, mlp.fc1, mlp.fc2)]

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from swin_det.models.block import new_linear
 from swin_det.models.bypass import may_bypass
 from swin_det.models.fused import fuses_norm, normed
 from swin_det.models.spec import SwinSpec
@@ -48,7 +49,7 @@ class PatchMerging(nn.Module):
         self.norms_after = spec.version == 2
         normed_width = 2 * width if self.norms_after else 4 * width
         self.norm = spec.make_norm(normed_width) if spec.patch_norm else nn.Identity()
-        self.reduction = nn.Linear(4 * width, 2 * width, bias=False)
+        self.reduction = new_linear(4 * width, 2 * width, bias=False)
 
     def forward(self, maps: Tensor) -> Tensor:
         """[B, H, W, C] to [B, ⌈H/stride⌉, ⌈W/stride⌉, 2C]."""

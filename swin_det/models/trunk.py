@@ -1,7 +1,8 @@
 """The Swin trunk: images in, one feature map for each chosen stage out."""
 
 from collections.abc import Iterator, Sequence
-from typing import TypeGuard, cast
+from dataclasses import replace
+from typing import Any, TypeGuard, cast
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from swin_det.errors import InputError
-from swin_det.models.block import SwinBlock, WindowAttention
+from swin_det.models.block import INIT_STD, SwinBlock
 from swin_det.models.bypass import may_bypass, stays_channels_last
 from swin_det.models.fast_block import FastSwinBlock, FastSwinV2Block
 from swin_det.models.fused import Stream, fused_block, fuses_norm
@@ -20,21 +21,23 @@ from swin_det.models.v2 import SwinV2Block
 from swin_det.ops import layout
 from swin_det.ops.lean_linear import product_dtype
 
-_INIT_STD = 0.02
-_BLOCKS: dict[int, tuple[type[SwinBlock], ...]] = {  # by version: plain, then fast
-    1: (SwinBlock, FastSwinBlock),
-    2: (SwinV2Block, FastSwinV2Block),
+_FAST_FORMS: dict[type[SwinBlock], type[SwinBlock]] = {
+    SwinBlock: FastSwinBlock,
+    SwinV2Block: FastSwinV2Block,
 }
 
 
 class SwinStage(nn.Module):
     """Blocks at one resolution, and the merge that leads to the next stage."""
 
-    def __init__(self, spec: SwinSpec, index: int, drop_path_rates: Sequence[float]) -> None:
+    def __init__(
+        self, spec: SwinSpec, index: int, drop_path_rates: Sequence[float], block: type[SwinBlock]
+    ) -> None:
         super().__init__()
         width, heads = spec.widths[index], spec.num_heads[index]
         self.with_cp = spec.with_cp
-        block = _BLOCKS[spec.version][spec.attention != "reference"]
+        if spec.attention != "reference":
+            block = _FAST_FORMS.get(block, block)
         self.blocks = nn.ModuleList(
             block(spec, width, heads, shifted=position % 2 == 1, drop_path_rate=rate)
             for position, rate in enumerate(drop_path_rates)
@@ -42,9 +45,10 @@ class SwinStage(nn.Module):
         if index + 1 < spec.built_stages:
             self.downsample = PatchMerging(spec, width, spec.strides[index + 1])
 
-    def forward(self, maps: Tensor) -> Tensor:
-        """[B, H, W, C] to the same. The trunk reads this output, then applies the merge."""
-        return self.stream(maps).added()
+    def forward(self, maps: Tensor, with_merge: bool = False) -> Any:
+        """[B, H, W, C] to the same. `with_merge` gives a pair: that, and the next stage's input."""
+        maps = self.stream(maps).added()
+        return (maps, self.downsample(maps)) if with_merge else maps
 
     def stream(self, maps: Tensor) -> Stream:
         """Apply the blocks. Where they are fused, the last addition is left to the caller."""
@@ -65,7 +69,16 @@ def is_fused(block: nn.Module, maps: Tensor) -> TypeGuard[FastSwinBlock]:
     return may_bypass(maps, [(block, kind)]) and cast(FastSwinBlock, block).fuses(maps)
 
 
+def _called(stage: nn.Module, maps: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a stage's output, and the next one's input."""
+    if type(stage) is SwinStage:  # a hook on it sees only the output
+        return (maps := stage(maps)), stage.downsample(maps)
+    return stage(maps, with_merge=True)  # a wrapper such as FSDP has the weights only in the call
+
+
 class SwinTrunk(nn.Module):
+    block_class: type[SwinBlock] = SwinBlock
+
     def __init__(self, spec: SwinSpec) -> None:
         # Not super(): the mmdet plugin mixes in a base whose __init__ it calls itself.
         nn.Module.__init__(self)
@@ -76,34 +89,70 @@ class SwinTrunk(nn.Module):
             self.sine_pos_embed = SinePositionEmbedding(spec.embed_dims // 2)
         elif spec.position_embedding == "learned":
             rows, columns = (side // spec.strides[0] for side in spec.pretrain_img_size)
-            self.absolute_pos_embed = nn.Parameter(torch.zeros(1, spec.embed_dims, rows, columns))
+            self.absolute_pos_embed = nn.Parameter(
+                INIT_STD * torch.randn(1, spec.embed_dims, rows, columns)
+            )
         self.drop_after_pos = nn.Dropout(spec.drop_rate)
 
+        block_class = self.block_class
+        if spec.version == 2 and block_class is SwinBlock:
+            block_class = SwinV2Block
+        if spec.version == 2 and not issubclass(block_class, SwinV2Block):
+            raise InputError("A Swin V2's block must derive from SwinV2Backbone.block_class.")
         blocks = sum(spec.depths)
         rates = (spec.drop_path_rate * block / max(blocks - 1, 1) for block in range(blocks))
         self.stages = nn.ModuleList(
-            SwinStage(spec, index, [next(rates) for _ in range(depth)])
+            SwinStage(spec, index, [next(rates) for _ in range(depth)], block_class)
             for index, depth in enumerate(spec.depths[: spec.built_stages])
         )
         for index in sorted(spec.out_indices):
             self.add_module(f"norm{index}", spec.make_norm(spec.widths[index]))
 
-        self._draw_initial_weights()
+        self._freeze_stages()
+
+    @property
+    def frozen_stages(self) -> int:
+        """How many stages are frozen. Setting it freezes or thaws their weights at once."""
+        return self.spec.frozen_stages
+
+    @frozen_stages.setter
+    def frozen_stages(self, count: int) -> None:
+        spec = replace(self.spec, frozen_stages=count)  # which checks it
+        modules, weights = list(self._frozen_modules()), self.frozen_weights()
+        self.spec = spec
+        for module in modules:
+            module.train(self.training)
+        for weight in weights:
+            weight.requires_grad_(True)
+        self._freeze_stages()
+
+    def frozen_weights(self) -> list[nn.Parameter]:
+        """Return the weights that `frozen_stages` holds still."""
+        weights = [weight for module in self._frozen_modules() for weight in module.parameters()]
+        if self.spec.position_embedding == "learned" and self.frozen_stages >= 0:
+            weights.append(self.absolute_pos_embed)
+        return weights
+
+    def _freeze_stages(self) -> None:
+        """It has mmdet's name, by which hooks call it."""
+        for weight in self.frozen_weights():
+            weight.requires_grad_(False)
         for module in self._frozen_modules():
-            module.requires_grad_(False).eval()
+            module.eval()
         for module in self.idle_modules():  # or DDP would wait for their gradients
             module.requires_grad_(False)
-        if spec.position_embedding == "learned" and spec.frozen_stages >= 0:
-            self.absolute_pos_embed.requires_grad_(False)
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         """[B, channels, H, W] to a [B, C, h, w] map for each of `out_indices`, finest first."""
         last, outputs = max(self.spec.out_indices), []
         maps = self._embedded(images)
         for index in range(last + 1):
-            stage = self.stages[index]
+            stage, merged = self.stages[index], None
             if may_bypass(maps, [(stage, SwinStage)]):
                 stream = cast(SwinStage, stage).stream(maps)
+            elif index < last:
+                maps, merged = _called(stage, maps)
+                stream = Stream(maps)
             else:
                 stream = Stream(stage(maps))
             if index in self.spec.out_indices:
@@ -113,7 +162,7 @@ class SwinTrunk(nn.Module):
                 maps = stream.added()
             del stream  # its tensors would stay alive through the next stage
             if index < last:
-                maps = stage.get_submodule("downsample")(maps)
+                maps = stage.get_submodule("downsample")(maps) if merged is None else merged
         return tuple(outputs)
 
     def _output(self, norm: nn.LayerNorm, stream: Stream) -> tuple[Tensor, Tensor]:
@@ -144,7 +193,7 @@ class SwinTrunk(nn.Module):
         """Return [B, h, w, C], before any output norm."""
         maps = self._embedded(images)
         for stage in list(self.stages)[:-1]:
-            maps = stage.get_submodule("downsample")(stage(maps))
+            maps = _called(stage, maps)[1]
         return self.stages[-1](maps)
 
     def _add_positions(self, maps: Tensor) -> Tensor:
@@ -178,18 +227,6 @@ class SwinTrunk(nn.Module):
             yield self.stages[index]
             if hasattr(self, f"norm{index}"):
                 yield getattr(self, f"norm{index}")
-
-    def _draw_initial_weights(self) -> None:
-        # The official truncation is at ±2, a hundred deviations out: a plain normal.
-        if self.spec.position_embedding == "learned":
-            nn.init.normal_(self.absolute_pos_embed, std=_INIT_STD)
-        for module in self.modules():
-            if type(module) is WindowAttention and self.spec.relative_bias:
-                nn.init.normal_(module.relative_position_bias_table, std=_INIT_STD)
-            elif isinstance(module, nn.Linear):
-                nn.init.normal_(module.weight, std=_INIT_STD)
-                if module.bias is not None:
-                    nn.init.zeros_(module.bias)
 
     def _check_input(self, images: Tensor) -> None:
         if not isinstance(images, Tensor):

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from swin_det.models.block import SwinBlock, WindowAttention
+from swin_det.models.block import SwinBlock, WindowAttention, new_linear
 from swin_det.models.spec import SwinSpec
 from swin_det.ops import cosine
 
@@ -22,12 +22,12 @@ class CosineWindowAttention(WindowAttention):
         self.logit_scale = nn.Parameter(torch.full((heads, 1, 1), log(_FIRST_SCALE)))
         self.cpb_mlp = None  # the continuous position bias
         if spec.relative_bias:
-            last = nn.Linear(_BIAS_WIDTH, heads, bias=False)
-            self.cpb_mlp = nn.Sequential(nn.Linear(2, _BIAS_WIDTH), nn.ReLU(), last)
+            last = new_linear(_BIAS_WIDTH, heads, bias=False)
+            self.cpb_mlp = nn.Sequential(new_linear(2, _BIAS_WIDTH), nn.ReLU(), last)
         self.q_bias, self.v_bias = (
             nn.Parameter(torch.zeros(width)) if spec.qkv_bias else None for _ in range(2)
         )
-        self.qkv = nn.Linear(width, 3 * width, bias=False)
+        self.qkv = new_linear(width, 3 * width, bias=False)
 
     def head_scales(self) -> Tensor:
         """[heads]"""

@@ -1,5 +1,6 @@
 """A detector's shapes, parameters and multiply-adds, part by part."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from copy import deepcopy
 from dataclasses import dataclass
@@ -12,9 +13,9 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from swin_det.config.loading import config_errors
-from swin_det.config.parts import set_pruning, use_our_backbone
-from swin_det.config_dicts import type_name
+from swin_det.config.parts import has_stock_swin, is_swin_variant, set_pruning, use_our_backbone
 from swin_det.errors import InputError
+from swin_det.models.stock_code import is_known_code
 from swin_det.planning.building import build_for_inference
 from swin_det.plugin.backbone import SwinBackbone
 
@@ -45,6 +46,7 @@ class AttentionCost:
 class Summary:
     image_size: tuple[int, int]
     parameters: int
+    trainable_parameters: int
     multiply_adds: int
     parts: list[Part]
     attention: list[AttentionCost]
@@ -58,7 +60,8 @@ def summarize(cfg: Config, image_size: tuple[int, int] | None = None) -> Summary
     model = countable_model(cfg)
     stages = list(_backbone_parts(model.backbone, (height, width)))
     with torch.no_grad(), config_errors(f"Cannot run {cfg.filename} at {width}x{height}"):
-        parts = [*stages, *_head_parts(model, stages[1:], (height, width))]
+        added = _added_part(model.backbone, stages, (height, width))
+        parts = [*stages, *added, *_head_parts(model, stages[1:], (height, width))]
     spec, attention = model.backbone.spec, []
     for stage, depth in zip(stages[1:], spec.depths, strict=False):
         channels, tokens = stage.shape[0], stage.shape[1] * stage.shape[2]
@@ -66,14 +69,16 @@ def summarize(cfg: Config, image_size: tuple[int, int] | None = None) -> Summary
         costs = (depth * tokens * channels * (4 * channels + 2 * keys) for keys in seen)
         attention.append(AttentionCost(*costs))
     total = sum(part.multiply_adds for part in parts)
-    return Summary((width, height), count_parameters(model), total, parts, attention)
+    return Summary(
+        (width, height), count_parameters(model), count_trainable(model), total, parts, attention
+    )
 
 
 def countable_model(cfg: Config) -> Any:
     """Build the model with only the stages that run, on the back end whose products are plain."""
     cfg = deepcopy(cfg)
     backbone = cfg.model.get("backbone") or {}
-    if type_name(backbone) not in ("SwinBackbone", "SwinV2Backbone", "SwinTransformer"):
+    if not (has_stock_swin(cfg.model) or is_swin_variant(backbone)):
         kind = backbone.get("type")
         raise InputError(f"Only Swin detectors are described; {cfg.filename} has {kind!r}.")
     use_our_backbone(cfg.model)
@@ -91,16 +96,32 @@ def _backbone_parts(backbone: SwinBackbone, size: tuple[int, int]) -> Iterator[P
     yield Part(
         "patch embedding", count_parameters(backbone.patch_embed) + positions, cost, _chw(maps)
     )
-    for index, stage in enumerate(backbone.stages):
+    last = max(backbone.out_indices)
+    for index, stage in enumerate(backbone.stages[: last + 1]):
         maps, cost = _counted(stage, maps)
         shape, norm = _chw(maps), getattr(backbone, f"norm{index}", nn.Identity())
-        maps, merge_cost = _counted(getattr(stage, "downsample", nn.Identity()), maps)
+        merge = stage.get_submodule("downsample") if index < last else nn.Identity()
+        maps, merge_cost = _counted(merge, maps)
         yield Part(
             f"stage {index}",
             count_parameters(stage) + count_parameters(norm),
             cost + merge_cost,
             shape,
         )
+
+
+def _added_part(backbone: SwinBackbone, stages: list[Part], size: tuple[int, int]) -> list[Part]:
+    """Return what a subclass has outside the stages, if anything."""
+    if is_known_code(type(backbone)):
+        return []
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that its weights are not loaded
+        cost = _counted(backbone, torch.empty(1, backbone.spec.in_channels, *size, device="meta"))[
+            1
+        ]
+    parameters = count_parameters(backbone) - sum(part.parameters for part in stages)
+    cost -= sum(part.multiply_adds for part in stages)
+    return [Part("rest of the backbone", parameters, cost)] if parameters or cost else []
 
 
 def _head_parts(model: Any, stages: list[Part], size: tuple[int, int]) -> Iterator[Part]:
@@ -148,6 +169,10 @@ def _as_list(modules: nn.Module) -> list[Any]:
 
 def count_parameters(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
+
+
+def count_trainable(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters() if parameter.requires_grad)
 
 
 def _chw(maps: Tensor) -> tuple[int, ...]:

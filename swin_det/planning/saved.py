@@ -13,12 +13,12 @@ from mmengine.config import Config
 from swin_det.config.classes import COCO_NAMES, set_class_count
 from swin_det.config.loading import load_config
 from swin_det.config.masks import predicts_masks
-from swin_det.config.parts import set_pruning, use_our_parts
+from swin_det.config.parts import is_swin_variant, set_pruning, use_our_parts
 from swin_det.config.pixels import loading_step, resizing_steps
 from swin_det.config.start import conventions_of, take_conventions
-from swin_det.config_dicts import datasets_of, nested_dicts, type_name
+from swin_det.config_dicts import datasets_of, nested_dicts, own_modules, type_name
 from swin_det.constants import CONFIGS
-from swin_det.errors import InputError
+from swin_det.errors import InputError, some_of
 from swin_det.log import logger
 from swin_det.models.spec import ARCHS
 from swin_det.planning.building import weights_outline
@@ -53,7 +53,7 @@ def vetted_config(checkpoint: Checkpoint) -> Config | None:
     """Return the saved config, or None if it is unknown or its model has custom parts."""
     try:
         cfg = saved_config(checkpoint)
-        _require_allowed(cfg.model, [], checkpoint.source)
+        _require_allowed(cfg.model, [], checkpoint)
     except InputError:
         return None
     return cfg
@@ -63,7 +63,7 @@ def vetted_conventions(checkpoint: Checkpoint) -> dict[str, Any] | None:
     """Return the model that a checkpoint states, if its anchors and box coding can be built."""
     model = checkpoint.stated_model
     try:
-        _require_allowed(conventions_of(model or {}), [], checkpoint.source)
+        _require_allowed(conventions_of(model or {}), [], checkpoint)
     except InputError:
         return None
     return model
@@ -77,7 +77,7 @@ def testing_config(checkpoint: Checkpoint) -> Config:
     resizing = resizing_steps(saved)
     keep_only_inference(model)
     drop_outside_references(resizing)
-    _require_allowed(model, resizing, checkpoint.source)
+    _require_allowed(model, resizing, checkpoint)
     if checkpoint.published and "panoptic_on" in (model.get("test_cfg") or {}):
         model.test_cfg.update(panoptic_on=False, instance_on=True)
 
@@ -142,15 +142,22 @@ def allowed_types() -> frozenset[str]:
     return frozenset(re.sub("#.*", "", text).split())
 
 
-def _require_allowed(model: Any, resizing: list[Any], source: str) -> None:
-    typed = [node for node in nested_dicts(model) if "type" in node]
+def _require_allowed(model: Any, resizing: list[Any], checkpoint: Checkpoint) -> None:
+    typed = [node for node in nested_dicts(model) if "type" in node and not is_swin_variant(node)]
     refused = [step for step in resizing if type_name(step) not in RESIZING_STEPS]
     refused += [node for node in typed if type_name(node) not in allowed_types()]
-    if refused:
-        raise InputError(
-            f"{source} names {refused[0].get('type')!r}, which could run code, so it is not built "
-            "from a checkpoint alone. If you trust the model, give its config."
+    if not refused:
+        return
+    message = (
+        f"{checkpoint.source} names {refused[0].get('type')!r}, which could run code, so it is not "
+        "built from a checkpoint alone. If you trust the model, give its config."
+    )
+    if modules := own_modules(checkpoint.config):
+        message += (
+            f" That needs the module {some_of(map(repr, modules))} beside it. Both are in the work "
+            "folder of the run that wrote the checkpoint."
         )
+    raise InputError(message)
 
 
 def _fitting_config(checkpoint: Checkpoint) -> Config:

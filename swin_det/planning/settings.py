@@ -12,7 +12,7 @@ from swin_det.config.pixels import resizing_steps
 from swin_det.config_dicts import datasets_of
 from swin_det.evaluation.score_card import Cost, RunFacts
 from swin_det.log import logger
-from swin_det.planning.cost import count_parameters, summarize
+from swin_det.planning.cost import count_parameters, count_trainable, summarize
 from swin_det.weights.checkpoint import Checkpoint, plain
 from swin_det.work_folder import weights_digest
 
@@ -54,10 +54,10 @@ def facts_of(origin: Origin, cfg: Config, plan: Plan, model: Any) -> RunFacts:
     """Return what `compare` shows beside the scores. `cfg` and `plan` are the scoring command's."""
     try:
         summary = summarize(cfg, test_scale(cfg))
-        cost = Cost(summary.parameters, summary.multiply_adds)
+        cost = Cost(summary.parameters, summary.multiply_adds, summary.trainable_parameters)
     except Exception as error:  # a custom part may fail in any way, and the run is done
         logger.info(f"The multiply-adds are not counted: {error}")
-        cost = Cost(count_parameters(model), None)
+        cost = Cost(count_parameters(model), None, count_trainable(model))
     return RunFacts(origin.seed, _settings_of(origin, cfg, plan), cost, origin.digest)
 
 

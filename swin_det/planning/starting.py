@@ -10,6 +10,7 @@ from swin_det.config import masks
 from swin_det.config.apply import apply
 from swin_det.config.classes import COCO_NAMES
 from swin_det.config.loading import config_errors
+from swin_det.config.parts import is_swin_variant
 from swin_det.errors import InputError
 from swin_det.planning.building import class_layers, weights_outline
 from swin_det.planning.saved import vetted_config, vetted_conventions
@@ -68,6 +69,11 @@ def _describe_misfit(cfg: Config, checkpoint: Checkpoint) -> str:
             stages = stage_count(under_prefix(wanted, "backbone."))
             swin = {name: value for name, value in swin.items() if not is_past_stage(name, stages)}
         given = with_prefix(swin, "backbone.") | found.others
+    if is_swin_variant(cfg.model.get("backbone")):  # it checks the file itself, as it loads
+        wanted, given = (
+            {k: v for k, v in each.items() if not k.startswith("backbone.")}
+            for each in (wanted, given)
+        )
     both_have_masks = all(any(".mask_head." in name for name in each) for each in (wanted, given))
 
     def compared(weights: Weights) -> Weights:

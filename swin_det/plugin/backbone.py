@@ -1,5 +1,6 @@
 """The Swin trunk under mmdet's argument names, with pretrained weights."""
 
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
@@ -13,6 +14,7 @@ from mmengine.model import BaseModule
 from torch import Tensor, nn
 
 from swin_det.errors import InputError
+from swin_det.models.attention_maps import attention_maps
 from swin_det.models.spec import ARCHS, SwinSpec
 from swin_det.models.trunk import SwinTrunk
 from swin_det.weights import layouts
@@ -20,8 +22,8 @@ from swin_det.weights.checkpoint import read_checkpoint
 from swin_det.weights.fitting import (
     OUTPUT_NORM,
     is_past_stage,
-    pretrained_weights_for,
     require_same_version,
+    variant_weights_for,
 )
 from swin_det.weights.layouts import CLASSIFIER_LAYERS, SwinWeights, find_swin, swin_prefixes
 from swin_det.weights.resizing import resize_to_fit
@@ -79,6 +81,8 @@ class SwinBackbone(SwinTrunk, BaseModule):
 
     Attributes:
         num_features: The width of each stage.
+        frozen_stages: As the argument. Setting it freezes or thaws the weights at once.
+        block_class: The class of the blocks, which a subclass may set to its own `SwinBlock`.
 
     Example:
         >>> backbone = SwinBackbone(pretrained="hf://microsoft/swin-tiny-patch4-window7-224")
@@ -190,6 +194,49 @@ class SwinBackbone(SwinTrunk, BaseModule):
             warnings.warn(f"{type(self).__name__}'s {message}", stacklevel=2)
         return super().forward(images)
 
+    def attention_maps(
+        self, images: Tensor, stage: int, block: int, at: tuple[float, float]
+    ) -> Tensor:
+        """Show where one token attends. The model runs as in evaluation.
+
+        Args:
+            images: Normalised images `[B, in_channels, H, W]`.
+            stage: The stage, from 0.
+            block: The block within it, from 0. Odd ones have shifted windows.
+            at: The pixel `(x, y)` whose token to follow.
+
+        Returns:
+            The attention weights `[B, heads, h, w]` on the stage's grid, which are 0 outside the
+            token's window. Where that holds padding, they sum to less than 1.
+
+        Example:
+            >>> SwinBackbone().attention_maps(torch.randn(1, 3, 64, 96), 1, 0, at=(40, 20)).shape
+            torch.Size([1, 6, 8, 12])
+        """
+        return attention_maps(self, images, stage, block, at)
+
+    def get_layer_depth(self, param_name: str, prefix: str = "") -> tuple[int, int]:
+        """Place a weight in the order of the layers, for learning rates that fall with depth.
+
+        Args:
+            param_name: The weight's name.
+            prefix: What the names of this backbone's weights start with, such as `"backbone."`.
+
+        Returns:
+            Its depth, and the number of depths. The embeddings have 0, each block one more, and a
+            merge that of the block before it. Output norms and all other weights have the last.
+        """
+        depths, name = self.spec.depths, param_name.removeprefix(prefix)
+        count = sum(depths) + 2
+        if not param_name.startswith(prefix):
+            return count - 1, count
+        if name.startswith(("patch_embed.", layouts.POSITIONS)):
+            return 0, count
+        if found := re.match(r"stages\.(\d+)\.(?:blocks\.(\d+))?", name):
+            stage = int(found[1])
+            return sum(depths[:stage]) + (int(found[2]) + 1 if found[2] else depths[stage]), count
+        return count - 1, count
+
     def init_weights(self) -> None:
         """Load the weights that `init_cfg` names, whole or not at all."""
         if self.is_init:
@@ -206,11 +253,21 @@ class SwinBackbone(SwinTrunk, BaseModule):
     def start_from(self, found: SwinWeights, source: object) -> None:
         """Load pretrained weights, which may lack or add the layers that differ between uses."""
         self._require_same_windows(found, source)
-        window = self.spec.window_size
-        weights, report = pretrained_weights_for(found.swin, self.state_dict(), window, source)
+        own, window = self.state_dict(), self.spec.window_size
+        beside = layouts.under_prefix(found.others, found.prefix)  # what a subclass may have added
+        given = found.swin | {name: value for name, value in beside.items() if name in own}
+        weights, report = variant_weights_for(given, own, self._stock_outline(), window, source)
         self.load_state_dict(weights, strict=False)
         loaded = f"Loaded {len(weights)} tensors from {source} ({found.layout} layout)"
         print_log(f"{loaded}{report}.", "current")
+
+    def _stock_outline(self) -> dict[str, Tensor]:
+        """Return the names and shapes that the weights would have with no subclass or adapter."""
+        with torch.device("meta"):
+            outline = SwinTrunk(self.spec).state_dict()
+        own = self.state_dict()  # a classifier ends in other layers
+        ending = {name: own[name] for name in own if name.startswith(CLASSIFIER_LAYERS)}
+        return {k: v for k, v in outline.items() if not (ending and OUTPUT_NORM.match(k))} | ending
 
     def _require_same_windows(self, found: SwinWeights, source: object) -> None:
         """V1's tables are resized to any window."""
@@ -244,7 +301,7 @@ class SwinBackbone(SwinTrunk, BaseModule):
     ) -> None:
         # The one method that both torch's and mmengine's loaders call, on their own copy.
         self.convert_in_place(state_dict, prefix)
-        self._awaits_weights &= f"{prefix}patch_embed.proj.weight" not in state_dict
+        self._awaits_weights &= not any(k.startswith(f"{prefix}patch_embed.") for k in state_dict)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 

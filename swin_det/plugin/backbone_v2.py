@@ -8,6 +8,7 @@ from mmengine.logging import print_log
 
 from swin_det.errors import InputError
 from swin_det.models.spec import SwinSpec
+from swin_det.models.v2 import SwinV2Block
 from swin_det.plugin.backbone import SwinBackbone, as_pair
 from swin_det.weights.layouts import SwinWeights
 
@@ -36,6 +37,8 @@ class SwinV2Backbone(SwinBackbone):
         >>> [maps.shape[1] for maps in backbone(torch.randn(1, 3, 64, 64))]
         [96, 192, 384, 768]
     """
+
+    block_class = SwinV2Block
 
     def __init__(
         self,

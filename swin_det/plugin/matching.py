@@ -8,7 +8,8 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor, nn
 
-from swin_det.models.bypass import is_known_code, is_stock
+from swin_det.models.bypass import is_stock
+from swin_det.models.stock_code import is_known_code
 from swin_det.ops.uploads import upload
 
 

@@ -43,6 +43,7 @@ def _scores(records: Records) -> Table:
             if len(records) > 1:
                 columns[f"{kind.title()} difference"] = [_difference(r, kind) for r in records]
     columns["Parameters"] = [_amount(record["parameters"], 1e6, "M") for record in records]
+    columns["Trainable"] = [_amount(r["trainable_parameters"], 1e6, "M") for r in records]
     columns["Multiply-adds"] = [_amount(record["multiply_adds"], 1e9, "G") for record in records]
     return [list(columns), *map(list, zip(*columns.values(), strict=True))]
 
@@ -109,7 +110,7 @@ def _values(record: Mapping[str, Any]) -> dict[str, Any]:
                 cells[f"{key}_low"], cells[f"{key}_high"] = record.get(key) or (None, None)
             else:
                 cells[key] = record.get(key)
-    cells |= {key: record[key] for key in ("parameters", "multiply_adds")}
+    cells |= {key: record[key] for key in ("parameters", "multiply_adds", "trainable_parameters")}
     for kind in _KINDS:
         cells |= {f"{kind}_ap/{name}": ap for name, ap in record[f"{kind}_ap_by_class"].items()}
     for key, value in record["settings"].items():

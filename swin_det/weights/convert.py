@@ -6,15 +6,17 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from swin_det.constants import CHECKPOINT_LAYOUTS
-from swin_det.errors import InputError
+from swin_det.config_dicts import own_modules, type_name
+from swin_det.constants import CHECKPOINT_LAYOUTS, STOCK_SWINS
+from swin_det.errors import InputError, some_of
 from swin_det.files import replacing
 from swin_det.ops.windows import table_rows
 from swin_det.weights import layouts
-from swin_det.weights.checkpoint import plain, read_checkpoint, write_checkpoint
+from swin_det.weights.checkpoint import Checkpoint, plain, read_checkpoint, write_checkpoint
 from swin_det.weights.layouts import BIAS_TABLE, POSITIONS, SwinWeights, Weights, with_prefix
 from swin_det.weights.resizing import positions_on_grid, window_of
 from swin_det.weights.safe_loading import Unread, as_metadata
+from swin_det.weights.variants import added_names
 
 _GRID = "position_grid"  # in meta, where the layout keeps positions as a flat list
 
@@ -28,6 +30,8 @@ def convert(source: str | Path, target: str | Path, to: str = "swin-det") -> str
         raise InputError(f"{target} exists. Give a new name, or remove it first.")
     checkpoint = read_checkpoint(source)
     found = layouts.find_swin(checkpoint.weights, source)
+    if to != "swin-det":
+        _require_stock(found, checkpoint, to)
     meta = _readable(checkpoint.meta)
     if classes := checkpoint.classes:
         meta["dataset_meta"] = meta.get("dataset_meta", {}) | dict(classes=classes)
@@ -45,6 +49,18 @@ def convert(source: str | Path, target: str | Path, to: str = "swin-det") -> str
     _write(weights, meta, target, to, is_detector)
     what = "a detector" if is_detector else "a Swin"
     return f"Wrote {what} ({len(weights)} tensors) from the {found.layout} layout to {target}."
+
+
+def _require_stock(found: SwinWeights, checkpoint: Checkpoint, to: str) -> None:
+    added = added_names(found.swin)
+    added += layouts.under_prefix(found.others, found.prefix) if found.prefix == "backbone." else []
+    kind = type_name((checkpoint.config.get("model") or {}).get("backbone") or {})
+    if added or (own_modules(checkpoint.config) and kind not in STOCK_SWINS):
+        what = f"has the weights {some_of(added, 3)}" if added else f"is of the subclass {kind}"
+        raise InputError(
+            f"{checkpoint.source} {what}, which the {to} Swin lacks. Merge any adapters into "
+            "their layers first, or use --to swin-det."
+        )
 
 
 def _laid_out(found: SwinWeights, to: str, is_detector: bool) -> Weights:

@@ -1,6 +1,7 @@
 """Decide which differences between a file and a model are expected, and which are mistakes."""
 
 import re
+from collections import Counter
 
 from swin_det.errors import InputError, some_of
 from swin_det.weights.layouts import (
@@ -13,6 +14,7 @@ from swin_det.weights.layouts import (
     stage_count,
 )
 from swin_det.weights.resizing import resize_to_fit
+from swin_det.weights.variants import places_in
 
 OUTPUT_NORM = re.compile(r"norm\d+\.")
 # Entries that a model or a file may have without the other: the second name that DDQ gives some of
@@ -52,6 +54,40 @@ def pretrained_weights_for(
     notes = {"resized": ", ".join(resized), "newly initialised": _layers(fresh)}
     notes["unused"] = _layers(unused)
     return (given, "".join(f"; {kind}: {text}" for kind, text in notes.items() if text))
+
+
+def variant_weights_for(
+    given: Weights, wanted: Weights, stock: Weights, window: tuple[int, int], source: object
+) -> tuple[Weights, str]:
+    """Like `pretrained_weights_for`, for a model that may differ from the `stock` one. The file
+    must fit that, and may be of the same variant."""
+    places = places_in(wanted, stock)
+    stock_names = {place: name for name, place in places.items()}
+    given = {stock_names.get(name, name): value for name, value in given.items()}
+    changed = {name for name in places if wanted[places[name]].shape != stock[name].shape}
+    own = {
+        name: value for name, value in wanted.items() if name not in stock_names or name in changed
+    }
+    carried = {
+        name: given.pop(name)
+        for name in own
+        if name in given and given[name].shape == own[name].shape
+    }
+    needed = {k: v for k, v in stock.items() if k in given or (k in places and k not in carried)}
+    fitted, report = pretrained_weights_for(given, needed, window, source)
+    loaded = {places[k]: v for k, v in fitted.items() if k in places and k not in changed}
+    notes = {
+        "new in this subclass": [name for name in own if name not in carried],
+        "not in this subclass": [name for name in fitted if name not in places],
+    }
+    report += "".join(f"; {kind}: {_kinds(names)}" for kind, names in notes.items() if names)
+    return loaded | carried, report
+
+
+def _kinds(names: list[str]) -> str:
+    """List names with those that differ only in their stage or block as one."""
+    counts = Counter(re.sub(r"^stages\.\d+\.(blocks\.\d+\.)?", "", name) for name in names)
+    return some_of((f"{name} ({n} times)" if n > 1 else name for name, n in counts.items()), 12)
 
 
 def require_same_version(wanted: Weights, given: Weights, source: object) -> None:

@@ -20,13 +20,14 @@ _OWN_NAME = re.compile(rf"(patch_embed|stages|norm\d*|head)\.|{POSITIONS}$")
 _OFFSETS = "relative_coords_table"
 _NOT_WEIGHTS = ("relative_position_index", "attn_mask", "mask_token", _OFFSETS)
 _STEM = re.compile(
-    r"(?<![^.])(patch_embed\.proj(ection)?|(swin(v2)?\.)?embeddings\.patch_embeddings\.projection)\.weight$"
+    r"(?<![^.])(patch_embed\.proj(ection|\.base_layer)?|(swin(v2)?\.)?embeddings\.patch_embeddings\.projection)\.weight$"
 )
 # Many networks have torchvision's stem, so it is known by its first block.
 _TORCHVISION_BLOCK = re.compile(rf"(?<![^.])features\.1\.0\.attn\.({BIAS_TABLE}|logit_scale)$")
 
 # The first of these that a name matches gives the layout.
 _TELLTALES = {
+    "swin_det": r"^stages\.\d+\.blocks\.\d+\.(attn\.qkv|mlp\.fc1)\.",  # whatever a variant adds
     "transformers": r"^(swin(v2)?\.)?(embeddings|encoder\.layers)\.",
     "torchvision": r"^features\.",
     "mmdet": r"\.projection\.|\.w_msa\.|\.ffn\.",
@@ -105,9 +106,8 @@ def find_swin(
 
 
 def split_at(weights: Mapping[str, Tensor], prefix: str) -> SwinWeights:
-    given = {k: v for k, v in under_prefix(weights, prefix).items() if not k.endswith(_NOT_WEIGHTS)}
     others = {name: value for name, value in weights.items() if not name.startswith(prefix)}
-    layout, converted = _to_own_layout(given)
+    layout, converted = _to_own_layout(under_prefix(weights, prefix))
     swin = {name: value for name, value in converted.items() if _OWN_NAME.match(name)}
     others |= {prefix + name: value for name, value in converted.items() if name not in swin}
 
@@ -163,6 +163,9 @@ def to_mmdet(swin: Weights) -> Weights:
 def _to_own_layout(weights: Weights) -> tuple[str, Weights]:
     told = (name for name, sign in _TELLTALES.items() if any(re.search(sign, k) for k in weights))
     layout = next(told, "swin_det")
+    if layout == "swin_det":
+        return layout, weights
+    weights = {name: value for name, value in weights.items() if not name.endswith(_NOT_WEIGHTS)}
     if layout == "transformers":
         return layout, _from_transformers(weights)
     if layout == "torchvision":

@@ -118,10 +118,10 @@ def test_the_range_covers_every_image_but_not_a_hot_pixel_or_nan():
     assert range_of(valid_values(image, None) for image in (dim, bright)) == (10, 900)
 
 
-def test_a_black_or_white_result_is_warned_of(tmp_path):
+def test_an_image_with_no_range_or_outside_it(tmp_path):
     tifffile.imwrite(tmp_path / "a.tif", GREY * np.uint16(16))
-    with pytest.warns(RangeWarning, match="nearly black"):
-        assert read_image(tmp_path / "a.tif").max() == 15
+    with pytest.warns(RangeWarning, match="is read as 12-bit"):
+        assert abs(read_image(tmp_path / "a.tif")[..., 0] - GREY.astype(int)).max() <= 1
     with pytest.warns(RangeWarning, match="outside those of the training data, 0 to 1"):
         read_image(tmp_path / "a.tif", value_range=(0, 1))
     tifffile.imwrite(tmp_path / "a.tif", GREY / 255)

@@ -217,7 +217,9 @@ def test_one_run_of_frames_is_held_out(speed, tmp_path):
     assert (
         validation == set(range(min(validation), max(validation) + 1)) and 3 <= len(validation) <= 9
     )
-    assert len(training) >= 17 and not training & {min(validation) - 1, max(validation) + 1}
+    assert not training & {min(validation) - 1, max(validation) + 1}
+    for frame in set(range(30)) - training - validation:  # only what is all but the same is lost
+        assert min(abs(frame - other) for other in validation) <= max(1.5 / speed, 1)
 
 
 def test_one_file_name_in_many_folders(tmp_path):

@@ -110,5 +110,7 @@ def test_weights_alone_are_recognised_with_either_head(head):
     model = load_config(LITE).model
     for stage in model.roi_head.bbox_head:
         stage.type = head
-    found = saved_config(Checkpoint("a.safetensors", weights_outline(model, 80), {}, {}))
+    found = saved_config(
+        Checkpoint("a.pth", weights_outline(model, 80), dict(config="model = {}"), {})
+    )
     assert [stage.type for stage in found.model.roi_head.bbox_head] == [head, head]

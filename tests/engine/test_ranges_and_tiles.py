@@ -67,10 +67,10 @@ def test_twelve_bit_images_train_as_their_pictures_do(tiny, shapes, tmp_path):
     assert found == pytest.approx(detector.predict(small, score=0).scores, abs=1e-4)
 
 
-def test_a_checkpoint_with_no_range_warns_of_a_black_picture(trained, tmp_path, capsys):
+def test_a_checkpoint_with_no_range_says_how_it_reads_an_image(trained, tmp_path, capsys):
     tifffile.imwrite(tmp_path / "a.tif", np.full((40, 40), 4000, np.uint16))
     predict(trained[0] / "last.pth", [tmp_path / "a.tif"], tmp_path / "out")
-    assert "warning: A 16-bit image is nearly black" in capsys.readouterr().err
+    assert "is read as 12-bit" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("as_rle", [False, True])
@@ -129,7 +129,7 @@ def test_validation_test_and_predict_use_the_tile_of_training(tiny, tmp_path):
     tiled, whole = (detector.predict(data / "val/a.png", score=0, tile=t) for t in (None, 0))
     assert tiled.scores == pytest.approx(expected, abs=1e-6) and len(whole) < len(tiled)
     with pytest.raises(InputError, match="was trained with --tile 64"):
-        train(tiny, resume=True, image_size=(64, 64), **options)
+        train(tiny, resume=True, tile=0, image_size=(64, 64), **options)
     with pytest.raises(InputError, match="was trained without --no-flip"):
         train(tiny, resume=True, tile=64, no_flip=True, **options)
     merged = detector.predict(data / "val/a.png", score=0, whole_image=True)

@@ -74,11 +74,11 @@ def recipe(tmp_path_factory):
     return path
 
 
-def untrained(name, path, holds_config=True, **backbone):
+def untrained(name, path, is_of_mmdet_3=True, **backbone):
     cfg = tiny_config(name)
     cfg.model.backbone.update(backbone)
     meta = dict(CLASSES=tuple(map(str, range(80))))
-    meta |= dict(cfg=cfg.pretty_text) if holds_config else {}
+    meta["cfg" if is_of_mmdet_3 else "config"] = cfg.pretty_text  # mmdet 3's key, or mmdet 2's
     torch.save(dict(state_dict=build_detector(cfg.model).state_dict(), meta=meta), path)
     return path
 
@@ -87,11 +87,11 @@ def untrained(name, path, holds_config=True, **backbone):
     ("name", "options"),
     [
         ("mask_rcnn_swin_t_3x", {}),
-        ("mask_rcnn_swin_t_3x", dict(holds_config=False)),
+        ("mask_rcnn_swin_t_3x", dict(is_of_mmdet_3=False)),
         ("mask_rcnn_swin_t_3x", dict(depths=(2, 1, 3, 1))),
         ("cascade_mask_rcnn_swin_t_3x", {}),
     ],
-    ids=["anchors", "no config", "another size", "cascade"],
+    ids=["anchors", "mmdet 2", "another size", "cascade"],
 )
 def test_the_recipe_keeps_every_layer(name, options, recipe, shapes, tmp_path):
     start = untrained(name, tmp_path / "start.pth", **options)

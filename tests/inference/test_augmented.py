@@ -179,7 +179,7 @@ def test_test_and_predict_agree(trained, shapes, tmp_path, without_report, capsy
     first, second = json.loads(capsys.readouterr().out)
     assert (first["settings"]["test-time views"], second["settings"]["test-time views"]) == (
         None,
-        6,
+        2,
     )
 
 

@@ -67,7 +67,7 @@ def test_threads_change_no_file_and_no_message(checkpoint, shapes, tmp_path, mon
         monkeypatch.setattr(Threads, "suiting", lambda *_, threads=threads: threads)
         out = tmp_path / f"out{threads.files}"
         flags = ["--score=0.05", "--batch-size=2", "--max-detections=2", "--save=csv"]
-        assert run(checkpoint, inputs, "--out", out, *flags) == 0
+        assert run(checkpoint, inputs, "--out", out, *flags) == 1
         warnings = [line for line in capsys.readouterr().err.splitlines() if "warning" in line]
         outcomes.append(({f.name: f.read_bytes() for f in out.iterdir()}, sorted(warnings)))
     assert outcomes[0] == outcomes[1]

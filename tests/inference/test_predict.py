@@ -105,7 +105,7 @@ def test_namesakes_and_an_unreadable_file(checkpoint, shapes, tmp_path, capsys):
     (tmp_path / "a/broken.jpg").write_text("no picture")
     out = tmp_path / "a/found"
     for _ in range(2):  # the second run does not take in the first's pictures
-        assert run(checkpoint, tmp_path / "a", tmp_path / "b/photo.png", "--out", out) == 0
+        assert run(checkpoint, tmp_path / "a", tmp_path / "b/photo.png", "--out", out) == 1
         assert "broken.jpg" in capsys.readouterr().err
     assert (out / "a/photo.png").read_bytes() != (out / "b/photo.png").read_bytes()
     assert {(r["image_id"], r["file_name"]) for r in results(out)} == {
@@ -140,7 +140,7 @@ def test_a_video(checkpoint, shapes, tmp_path, capsys):
     writer.release()
     (tmp_path / "broken.mp4").write_text("no film")
     assert (
-        run(checkpoint, tmp_path, "--out", tmp_path / "out", "--batch-size=2", "--score=0.1") == 0
+        run(checkpoint, tmp_path, "--out", tmp_path / "out", "--batch-size=2", "--score=0.1") == 1
     )
     assert "broken.mp4" in capsys.readouterr().err
     drawn = cv2.VideoCapture(str(tmp_path / "out/film.avi.mp4"))
@@ -181,8 +181,9 @@ def test_mmdets_config_text_is_read_as_data(checkpoint, detector, shapes, tmp_pa
     bare = edited(
         checkpoint, tmp_path / "b.pth", lambda meta: [meta.pop("cfg"), meta.pop("cfg_dict")]
     )
-    for config in ("demo", None):  # its weights fit that shipped config
-        assert_same(Detector.load(bare, config=config).predict(photo), detector.predict(photo))
+    with pytest.raises(InputError, match="Its weights fit demo, but"):
+        Detector.load(bare)
+    assert_same(Detector.load(bare, config="demo").predict(photo), detector.predict(photo))
     torch.save(torch.load(bare)["state_dict"] | dict(extra=torch.ones(1)), tmp_path / "c.pth")
     with pytest.raises(InputError, match="--config"):
         Detector.load(tmp_path / "c.pth")
@@ -227,7 +228,7 @@ def test_an_interrupted_run_keeps_what_is_done(number, checkpoint, shapes, tmp_p
 
 def test_an_odd_image_and_a_second_run_lose_nothing(checkpoint, shapes, tmp_path, capsys):
     Image.new("RGB", (3000, 1)).save(shutil.copytree(shapes / "val", tmp_path / "in") / "0002a.png")
-    assert run(checkpoint, tmp_path / "in", "--out", tmp_path, "--score=0.1", "--batch-size=3") == 0
+    assert run(checkpoint, tmp_path / "in", "--out", tmp_path, "--score=0.1", "--batch-size=3") == 1
     assert "0002a.png" in capsys.readouterr().err
     first = results(tmp_path)
     assert len({record["file_name"] for record in first}) == 5

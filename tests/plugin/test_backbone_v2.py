@@ -178,14 +178,13 @@ def test_converting_and_back_changes_nothing(to, tmp_path):
     assert_all_close(again.state_dict(), ours.state_dict(), 0)
 
 
-def test_a_file_that_records_another_window_is_pointed_out(tmp_path, monkeypatch):
-    torch.save(torchvision_v2((4, 4)).state_dict(), tmp_path / "v2.pth")
-    told = []
-    monkeypatch.setattr("swin_det.plugin.backbone_v2.print_log", lambda m, *_: told.append(m))
-    for sizes in (None, (4, 4, 4, 4)):
-        options = dict(pretrained=tmp_path / "v2.pth", pretrained_window_sizes=sizes)
-        SwinV2Backbone(**NARROW, **options).init_weights()
-    assert len(told) == 1 and "set pretrained_window_sizes=[4, 4, 4, 4]" in told[0]
+def test_a_file_that_records_another_window_is_refused(tmp_path):
+    torch.save(weights := torchvision_v2((4, 4)).state_dict(), file := tmp_path / "v2.pth")
+    SwinV2Backbone(**NARROW, pretrained=file, pretrained_window_sizes=[4] * 4).init_weights()
+    model = SwinV2Backbone(**NARROW, pretrained=file)
+    for load in (model.init_weights, lambda: model.load_state_dict(weights)):
+        with pytest.raises(InputError, match=r"Set pretrained_window_sizes=\[4, 4, 4, 4\]"):
+            load()
 
 
 @pytest.mark.parametrize("kinds", [(SwinBackbone, SwinV2Backbone), (SwinV2Backbone, SwinBackbone)])

@@ -21,7 +21,7 @@ def test_written_checkpoints_are_plain(tmp_path):
     meta = dict(score=np.float64(0.5), sizes=np.arange(2), folder=Path("a"), classes=("é",))
     write_checkpoint(dict(state_dict=dict(w=torch.ones(1)), meta=meta), tmp_path / "a.pth")
     assert torch.load(tmp_path / "a.pth", weights_only=True) == dict(
-        format_version=2,
+        format_version=3,
         state_dict=dict(w=torch.ones(1)),
         meta=dict(score=0.5, sizes=[0, 1], folder="a", classes=("é",)),
     )

@@ -66,7 +66,13 @@ def write_stand_in(shapes, path):
     weights = {name: torch.tensor(1e-4).expand(shape) for name, shape in shapes.items()}
     for name in (name for name in weights if name.endswith("fc_cls.bias")):
         weights[name] = 9.0 * (torch.arange(81) == 79)
-    torch.save(dict(state_dict=weights, meta=dict(CLASSES=COCO_NAMES, config="mmdet 2's")), path)
+    torch.save(
+        dict(
+            state_dict=weights,
+            meta=dict(CLASSES=COCO_NAMES, config="model = dict(type='MaskRCNN')"),
+        ),
+        path,
+    )
     return path
 
 
@@ -90,9 +96,8 @@ def publish(mirror, monkeypatch):
             aliased = {k: v for k, v in shapes.items() if ".aux_reg_branches." in k}  # DDQ's
             shapes |= {k.replace("bbox_head.", "decoder."): v for k, v in aliased.items()}
         file = write_stand_in(shapes, mirror.folder / file_of(name))
-        if published.sha256:
-            digest = sha256(file.read_bytes()).hexdigest()
-            monkeypatch.setattr(zoo, "AUTHORS", [published._replace(sha256=digest)])
+        stand_in = published._replace(sha256=sha256(file.read_bytes()).hexdigest())
+        monkeypatch.setattr(zoo, "AUTHORS", [stand_in])
         return published
 
     return publish
@@ -211,6 +216,12 @@ def test_a_wrong_hash_is_refused(from_a_folder, mirror, tmp_path, monkeypatch):
     with pytest.raises(InputError, match=r"SHA-?256 hash.*b67f9d6c"):
         read_checkpoint("mask_rcnn_swin_t_coco")
     assert not list(tmp_path.glob("cache/**/*.pth"))
+
+
+def test_a_file_that_lacks_the_hash_in_its_name_is_refused(mirror):
+    write_stand_in(dict(w=[3]), mirror.folder / file_of(MMDETS))
+    with pytest.raises(InputError, match="not the published file's 9d6b7cfa"):
+        read_checkpoint(MMDETS)
 
 
 def test_a_mirror_folder_without_the_file(mirror, monkeypatch):

@@ -184,7 +184,7 @@ def _name_classes_by_place(records: list[Record], truth: Annotations) -> None:
     that have all their ids, take the one that fits the labels."""
     ids = {as_id(record.get("category_id")) for record in records}
     places: list[Any] = [dict(enumerate(truth.classes, first)) for first in (0, 1)]
-    countings = [each for each in [truth.categories, *places] if ids.issubset(each)]
+    countings: list[Any] = [each for each in [truth.categories, *places] if ids.issubset(each)]
     id_of_class = {name: key for key, name in truth.categories.items()}
     boxed = [r for r in records if len(as_numbers(r.get("bbox")) or ()) == 4]
 
