@@ -5,7 +5,7 @@ INSTALLED := .venv/.installed
 KEEP_MEMORY := MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=268435456
 PYTEST := OMP_NUM_THREADS=1 $(KEEP_MEMORY) $(BIN)/python -m pytest -n 2
 
-.PHONY: install demo quick test sweep lint docs gpu-check
+.PHONY: install demo quick test sweep lint docs gpu-check published-check
 
 install: $(INSTALLED)
 
@@ -29,6 +29,10 @@ sweep: install
 # In an environment of your own: make gpu-check BIN=/path/to/its/bin
 gpu-check:
 	$(BIN)/python -m benchmarks.gpu_check
+
+# It scores on data/coco. For other data or only some: ARGS="--data DIR 'hf://*'"
+published-check: install
+	$(BIN)/python -m benchmarks.published $(ARGS)
 
 # -W: a broken link, or any other warning, fails the build.
 docs: install

@@ -17,17 +17,7 @@ train_dataloader = dict(
     batch_size=1,
     dataset=dict(
         filter_cfg=dict(filter_empty_gt=False),
-        pipeline=[
-            dict(type="LoadImageFromFile"),
-            dict(type="LoadAnnotations", with_bbox=True, with_mask=True),
-            dict(
-                type="RandomChoiceResize",
-                scales=[(1333, short) for short in range(560, 801, 80)],
-                keep_ratio=True,
-            ),
-            dict(type="RandomFlip", prob=0.5),
-            dict(type="PackDetInputs"),
-        ],
+        pipeline=_base_.small_set_pipeline,
     ),
 )
 
@@ -52,10 +42,7 @@ optim_wrapper = dict(
         )
     ),
 )
-param_scheduler = [
-    dict(type="LinearLR", start_factor=0.05, by_epoch=False, begin=0, end=20),
-    dict(type="CosineAnnealingLR", begin=0, end=8, eta_min_ratio=0.02, convert_to_iter_based=True),
-]
+param_scheduler = _base_.small_set_schedule
 auto_scale_lr = dict(base_batch_size=1)
 
 # With --from. A Cascade, or a Swin of another size, then replaces the model above.

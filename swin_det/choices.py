@@ -15,6 +15,7 @@ from swin_det.data.labels.seen import Seen
 from swin_det.data.labels.splits import Location, Phase
 from swin_det.data.media.bit_depth import ValueRange
 from swin_det.data.values import Id
+from swin_det.prompts import Prompt
 
 
 class HoldOut(NamedTuple):
@@ -47,6 +48,7 @@ class Request:
     """A command's flags. One at its default leaves the choice to the config or the planner."""
 
     started_from: str | None = None
+    prompt: Prompt = ()
     epochs: int | None = None
     image_size: tuple[int, int] | None = None
     tile: int | None = None

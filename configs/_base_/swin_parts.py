@@ -29,3 +29,18 @@ adamw = dict(
     paramwise_cfg=dict(custom_keys=no_decay),
 )
 own_checkpoints = dict(type="LastAndBestHook")
+small_set_pipeline = [
+    dict(type="LoadImageFromFile"),
+    dict(type="LoadAnnotations", with_bbox=True, with_mask=True),
+    dict(
+        type="RandomChoiceResize",
+        scales=[(1333, short) for short in range(560, 801, 80)],
+        keep_ratio=True,
+    ),
+    dict(type="RandomFlip", prob=0.5),
+    dict(type="PackDetInputs"),
+]
+small_set_schedule = [
+    dict(type="LinearLR", start_factor=0.05, by_epoch=False, begin=0, end=20),
+    dict(type="CosineAnnealingLR", begin=0, end=8, eta_min_ratio=0.02, convert_to_iter_based=True),
+]

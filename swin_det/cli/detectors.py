@@ -25,8 +25,15 @@ def run_models(as_json: bool) -> None:
     if as_json:
         print(json.dumps([each._asdict() for each in detectors], indent=2))
         return
-    rows = [[each.name, str(each.box_ap), str(each.mask_ap or "")] for each in detectors]
-    print(table(["Name", "Box AP", "Mask AP"], rows))
+    rows = [
+        [
+            each.name,
+            *(str(fact or "") for fact in (each.box_ap, each.mask_ap, each.licence)),
+            (each.revision or "")[:8],
+        ]
+        for each in detectors
+    ]
+    print(table(["Name", "Box AP", "Mask AP", "Licence", "Revision"], rows))
     print("AP is on COCO val2017, as each model's authors report it.")
 
 
@@ -40,6 +47,7 @@ def add_predict(parser: ArgumentParser) -> None:
     add("--score", type=_score, default=DEFAULT_SCORE, help=text)
     text = "also write the results as data sets to correct and train on, or as a table"
     add("--save", nargs="+", action="extend", choices=LABEL_OUTPUTS, default=[], help=text)
+    flags.add_prompt(parser)
     add("--classes", nargs="+", action="extend", metavar="NAME", help="keep only these")
     text = "drop the weaker of two boxes that overlap by more than this; default: the model's"
     add("--nms-iou", type=float, metavar="IOU", help=text)
@@ -123,6 +131,6 @@ def add_convert(parser: ArgumentParser) -> None:
 
 
 def run_convert(**options: Any) -> None:
-    from swin_det.weights.convert import convert
+    from swin_det.commands.convert import convert
 
     print(convert(**options))

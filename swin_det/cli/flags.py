@@ -11,7 +11,7 @@ def add_config(parser: ArgumentParser) -> None:
 
 
 def add_checkpoint(parser: ArgumentParser) -> Action:
-    text = "a file, a URL, or a name from `swin-det models`"
+    text = "a file, URL, hf://owner/name, transformers folder, or name from `swin-det models`"
     return parser.add_argument("checkpoint", metavar="CHECKPOINT", help=text)
 
 
@@ -71,6 +71,11 @@ def add_split(parser: ArgumentParser) -> None:
     parser.add_argument("--split", choices=SPLITS, help=text)
 
 
+def add_prompt(parser: ArgumentParser) -> None:
+    text = 'for Grounding DINO, the classes and any other words for them: "cat, vest=orange vest"'
+    parser.add_argument("--prompt", metavar="WORDS", help=text)
+
+
 def add_tta(parser: ArgumentParser) -> None:
     text = "test-time augmentation: merge mirrored and rescaled views, as training had them"
     parser.add_argument("--tta", action="store_true", help=text)
@@ -93,6 +98,7 @@ def add_run_flags(parser: ArgumentParser) -> None:
     add("--val-file", metavar="FILE", help="the labels to score on")
     add_images(parser)
     add_skip_missing(parser)
+    add_prompt(parser)
     add_scorer(parser)
     add_max_detections(parser)
     add_device(parser)

@@ -18,6 +18,7 @@ from swin_det.evaluation.selection import describe_data, require_fitting_range, 
 from swin_det.inference.labelled import Scoring
 from swin_det.inference.onnx_predictor import OnnxPredictor, is_onnx, load_onnx, refuse_runtime
 from swin_det.log import Notes
+from swin_det.prompts import PromptLike, as_prompt, takes_no_prompt
 from swin_det.reporting.results import Outcome, Results
 from swin_det.work_folder import weights_digest
 
@@ -32,6 +33,7 @@ def evaluate(
     images: str | Path | None = None,
     skip_missing: bool = False,
     image_size: tuple[int, int] | None = None,
+    prompt: PromptLike | None = None,
     tta: bool = False,
     batch_size: int | None = None,
     work_dir: str | Path | None = None,
@@ -62,6 +64,8 @@ def evaluate(
         images: The folder of the images, if it is not found from the labels.
         skip_missing: Whether to leave out labelled images whose file is absent.
         image_size: The long and the short side to fit images in. Default: that of training.
+        prompt: For Grounding DINO, the classes to find, as in `Detector.load`. Default: those that
+            it was fine-tuned on, or else those of the labels.
         tta: Whether to merge mirrored and rescaled views, in up to six times the time.
         batch_size: The images in each step of each process. It does not change the scores.
         work_dir: The folder for the scores and the report. In that of a training run, they go into
@@ -105,6 +109,7 @@ def evaluate(
     request = Request(
         split=split,
         image_size=image_size,
+        prompt=as_prompt(prompt),
         tta=tta,
         batch_size=batch_size,
         amp=amp,
@@ -117,6 +122,8 @@ def evaluate(
     )
     places = Places(source, Path(work_dir).expanduser() if work_dir else None, show_dir, out)
     if is_onnx(checkpoint):
+        if request.prompt:
+            raise takes_no_prompt()
         fixed: Any = dict(config=config, out=out, amp=amp, cfg_options=cfg_options, tta=tta)
         fixed |= dict(launcher=launcher != "none", execution=execution != "auto")
         model = load_onnx(

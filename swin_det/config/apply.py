@@ -100,6 +100,8 @@ def _meet_requirements(cfg: Config, plan: Plan) -> None:
     data.set_scoring(cfg, scorer=plan.request.scorer, max_detections=plan.scored_detections)
     if plan.classes is not None:
         classes.follow_class_order(cfg, plan.classes)
+    trained = (classes.training_classes(cfg) or classes.COCO_NAMES) if plan.trains else ()
+    classes.set_prompt(cfg.model, trained or plan.classes or (), plan.request.prompt)
     if plan.record.boxes_only:
         masks.drop_masks(cfg)
     if plan.record.no_flip:

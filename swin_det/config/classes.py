@@ -8,7 +8,9 @@ from mmengine.config import Config
 from swin_det.config.data import PHASES
 from swin_det.config_dicts import datasets_of, nested_dicts, type_name
 from swin_det.data.values import Id
+from swin_det.errors import some_of
 from swin_det.plugin.mask_head import COCO_CLASSES
+from swin_det.prompts import Prompt, names_in, takes_no_prompt, with_words
 
 from mmdet.datasets import CocoDataset
 
@@ -76,9 +78,32 @@ def set_class_count(model: dict[str, Any], count: int) -> None:
             node.setdefault("init_cfg", init_cfg)
 
 
+def takes_prompts(model: Any) -> bool:
+    return "prompt" in model
+
+
+def set_prompt(model: Any, classes: Sequence[str], asked: Prompt) -> None:
+    """Have a text model find these classes, or else its own, by the words known for them."""
+    if takes_prompts(model):
+        model["prompt"] = list(
+            with_words(classes or names_in(model["prompt"]), model["prompt"], asked)
+        )
+    elif asked:
+        raise takes_no_prompt()
+
+
+def describe_prompt(model: Any) -> str | None:
+    entries = (
+        name if name == words else f"{name}={words}" for name, words in model.get("prompt", ())
+    )
+    return f"Prompt: {some_of(entries, 20)}." if takes_prompts(model) else None
+
+
 def category_ids_of(classes: Sequence[str], recorded: Any) -> list[Id]:
     """Return the ids recorded in training, else COCO's for COCO's classes, else numbers from 1."""
     ids = dict(recorded)
     if not ids and tuple(classes) == COCO_NAMES:
         ids = dict(zip(classes, _COCO_IDS, strict=True))
+    if not ids.keys() >= set(classes):  # as for another prompt, whose numbers could clash with them
+        ids = {}
     return [ids.get(name, number) for number, name in enumerate(classes, 1)]

@@ -47,6 +47,12 @@ def set_max_detections(test_cfg: Any, count: int, queries: int | None) -> None:
         raise_proposals(test_cfg, PROPOSALS_PER_OBJECT * count)
 
 
+def fit_to_queries(model: Any) -> None:
+    """Lower a DETR-like model's limit to its queries, as its head cannot keep more than it has."""
+    if count := max_detections_of(model):
+        set_max_detections(model.get("test_cfg"), count, query_count(model))
+
+
 def set_proposals(test_cfg: Any, count: int) -> None:
     if not isinstance(count, int) or count < 1:
         raise InputError(f"--proposals is a whole number above 0, not {count!r}.")

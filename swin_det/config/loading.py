@@ -18,7 +18,7 @@ from swin_det.config_dicts import Overrides, nested_dicts, own_modules
 from swin_det.constants import CONFIGS
 from swin_det.errors import InputError, MissingOpError, RunError
 from swin_det.models.stock_code import is_known_code
-from swin_det.weights.zoo import MMDET, find_published, mmdet_configs
+from swin_det.weights.zoo import MMDET, find_on_hub, find_published, mmdet_configs
 
 _CHECKPOINT_SUFFIXES = (".pth", ".pt", ".safetensors", ".bin", ".ckpt")
 
@@ -32,14 +32,15 @@ def is_config(source: str | Path) -> bool:
 def is_checkpoint(source: str | Path) -> bool:
     """Return whether it is a published detector's name, an address, or a file of weights."""
     is_named = find_published(source) is not None or "://" in str(source)
-    return is_named or Path(source).suffix in _CHECKPOINT_SUFFIXES
+    is_folder = os.path.isfile(Path(source).expanduser() / "config.json")  # noqa: PTH113 (Path.is_file raises on a name that is too long)
+    return is_named or is_folder or Path(source).suffix in _CHECKPOINT_SUFFIXES
 
 
 def load_config(path_or_name: str | Path) -> Config:
     shipped = {path.stem: path for path in sorted(CONFIGS.glob("*.py"))}
     path = Path(path_or_name).expanduser()
     if is_checkpoint(path_or_name):
-        published = find_published(path_or_name)
+        published = find_published(path_or_name) or find_on_hub(str(path_or_name))
         its_config = f" Its config is {published.config}." if published else ""
         raise InputError(
             f"{path_or_name} is a checkpoint, and a config is wanted here.{its_config} To train "

@@ -7,6 +7,7 @@ from mmengine.config import Config
 
 from swin_det.choices import Start
 from swin_det.config.classes import COCO_NAMES, set_class_count, training_classes
+from swin_det.config.limits import fit_to_queries
 from swin_det.config.parts import is_swin_variant
 from swin_det.config_dicts import nested_dicts
 from swin_det.weights.checkpoint import plain
@@ -49,9 +50,32 @@ def _take_model(cfg: Config, model: Any) -> None:
     cfg.model.backbone.update({key: recipe.backbone[key] for key in kept})
     if is_swin_variant(recipe.backbone):  # it is what the run is about
         cfg.model.backbone = recipe.backbone
-    cfg.model.train_cfg.rpn_proposal = recipe.train_cfg.rpn_proposal
-    cfg.model.test_cfg.rpn.max_per_img = recipe.test_cfg.rpn.max_per_img
-    for stage in nested_dicts(cfg.model.train_cfg.rcnn):
+    if "rpn_head" in recipe:
+        _keep_region_counts(cfg.model, recipe)
+    else:
+        _keep_way_of_training(cfg.model, recipe)
+    set_class_count(cfg.model, len(training_classes(cfg) or COCO_NAMES))
+
+
+def _keep_region_counts(model: Any, recipe: Any) -> None:
+    model.train_cfg.rpn_proposal = recipe.train_cfg.rpn_proposal
+    model.test_cfg.rpn.max_per_img = recipe.test_cfg.rpn.max_per_img
+    for stage in nested_dicts(model.train_cfg.rcnn):
         if "sampler" in stage:
             stage["sampler"]["num"] = recipe.train_cfg.rcnn.sampler.num
-    set_class_count(cfg.model, len(training_classes(cfg) or COCO_NAMES))
+
+
+def _keep_way_of_training(model: Any, recipe: Any) -> None:
+    """Of a transformer, take only the layers and how its images are normalised."""
+    pixels = {
+        key: model.data_preprocessor[key]
+        for key in model.data_preprocessor.keys() & {"mean", "std", "bgr_to_rgb"}
+    }
+    for key in recipe.keys() & {"train_cfg", "test_cfg", "dn_cfg", "data_preprocessor"}:
+        model[key] = recipe[key]
+    model.data_preprocessor.update(pixels)
+    for head in recipe.keys() & {"bbox_head", "panoptic_head", "panoptic_fusion_head"}:
+        for key in recipe[head]:
+            if key.startswith("loss_") or key.endswith("_classes"):
+                model[head][key] = recipe[head][key]
+    fit_to_queries(model)

@@ -12,6 +12,7 @@ from mmengine.dist import all_gather_object, is_main_process
 
 from swin_det.choices import Request
 from swin_det.config.checks import require_obeyed
+from swin_det.config.classes import takes_prompts
 from swin_det.config.loading import load_config, require_keys, stated_in
 from swin_det.config_dicts import Overrides
 from swin_det.constants import LOGGERS
@@ -27,6 +28,7 @@ from swin_det.planning.settings import Origin, facts_of
 from swin_det.planning.trained import read_detector
 from swin_det.planning.training import plan_training
 from swin_det.plugin.checkpointer import Checkpointer
+from swin_det.prompts import PromptLike, as_prompt
 from swin_det.reporting.results import Outcome, Results
 from swin_det.weights.checkpoint import Checkpoint, plain
 from swin_det.work_folder import BEST, LAST, WorkFolder, weights_digest
@@ -51,6 +53,7 @@ def train(
     work_dir: str | Path | None = None,
     resume: bool | str | Path = False,
     start_from: str | Path | None = None,
+    prompt: PromptLike | None = None,
     amp: bool | None = None,
     execution: str = "auto",
     auto_scale_lr: bool = False,
@@ -87,6 +90,7 @@ def train(
         resume: `True` to continue from the work folder's `last.pth`, or a file to continue from.
         start_from: A trained detector to start from, as a file or a published name (`--from`).
             Its `image_size`, `tile` and `no_flip` become the defaults.
+        prompt: For Grounding DINO, other words for some classes, as in `Detector.load`.
         amp: Whether to use mixed precision, which is bf16 where the device has it, and else fp16.
             Default: on a GPU, for the shipped Faster, Mask and Cascade R-CNN configs.
         execution: How a step runs. `"stock"` is mmdet's own heads, `"batched"` the step of fixed
@@ -123,6 +127,7 @@ def train(
         accumulate=accumulate,
         seed=seed,
         started_from=None if start_from is None else str(start_from),
+        prompt=as_prompt(prompt),
         amp=amp,
         execution=execution,
         auto_scale_lr=auto_scale_lr,
@@ -193,7 +198,8 @@ def _report(runner: SwinDetRunner, folder: WorkFolder) -> Outcome:
         facts = facts_of(origin, runner.cfg, runner.plan, runner.model)
         if (mistakes := best.evaluation.mistakes).confusion.trace():
             command += ["--score", str(mistakes.threshold)]
-    if "language_model" not in runner.cfg.model:  # `predict` takes no text prompt
+    # `predict` cannot give mmdet's own text models their prompt.
+    if takes_prompts(runner.cfg.model) or "language_model" not in runner.cfg.model:
         closing.append(f"Next: {shlex.join(command)}")
     opening = f"{name} is from step {best.step} of {runner.max_iters}"
     if scores := "; ".join(text + suffix for suffix, text in headlines(metrics)):

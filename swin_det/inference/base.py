@@ -15,6 +15,7 @@ from swin_det.data.values import Id
 from swin_det.errors import InputError
 from swin_det.inference.detections import Detections, clipped, rows_of
 from swin_det.inference.pixels import PixelReader
+from swin_det.prompts import Prompt
 
 Item = TypeVar("Item")
 
@@ -70,6 +71,9 @@ class LoadedPredictor(Predictor, Protocol):
 
     def augmented(self) -> Predictor:
         """Return it with test-time augmentation."""
+
+    def prompted(self, prompt: Prompt) -> "LoadedPredictor":
+        """Return it set to find these classes, if it is a text model."""
 
 
 class TiledPredictor:

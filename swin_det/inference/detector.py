@@ -18,6 +18,7 @@ from swin_det.inference.detections import Detections, clipped
 from swin_det.inference.onnx_predictor import is_onnx, load_onnx, refuse_runtime
 from swin_det.inference.pixels import ImageLike
 from swin_det.inference.sources import holds_many, read_each
+from swin_det.prompts import PromptLike, as_prompt
 
 if TYPE_CHECKING:
     import torch
@@ -61,12 +62,13 @@ class Detector:
         runtime: str | None = None,
         amp: bool = False,
         execution: str = "auto",
+        prompt: PromptLike | None = None,
     ) -> "Detector":
         """Load a detector.
 
         Args:
-            checkpoint: A file, a URL, a published name, or an end-to-end ONNX file, which needs no
-                torch.
+            checkpoint: A file, a URL, a published name, `hf://owner/name`, a folder that
+                transformers saved, or an end-to-end ONNX file, which needs no torch.
             device: Where to run. Default: a CUDA GPU, else the CPU.
             image_size: The long and the short side to fit images in. Default: that of training.
             config: The config, if the checkpoint holds none or its model has parts of your own.
@@ -76,6 +78,8 @@ class Detector:
             amp: Whether to use mixed precision, which is bf16, or fp16 on a GPU that lacks it.
             execution: How the model runs: `"stock"`, `"batched"`, `"graphed"`, or `"auto"` for
                 the fastest that is possible. It does not change the results.
+            prompt: For Grounding DINO, the classes to find: `"cat, vest=reflective vest"`, a list
+                of such entries, or a dict from each class's name to its words.
 
         Returns:
             The detector, ready to predict.
@@ -85,7 +89,9 @@ class Detector:
         """
         fixed: Any = dict(image_size=image_size, max_detections=max_detections, proposals=proposals)
         return cls(
-            load_predictor(checkpoint, device, runtime, amp, execution, config=config, **fixed)
+            load_predictor(
+                checkpoint, device, runtime, amp, execution, prompt, config=config, **fixed
+            )
         )
 
     def predict(
@@ -102,6 +108,7 @@ class Detector:
         nms_iou: float | None = None,
         agnostic_nms: bool = False,
         bgr: bool = False,
+        prompt: PromptLike | None = None,
     ) -> Detections:
         """Find the objects in one image.
 
@@ -120,6 +127,7 @@ class Detector:
             nms_iou: The overlap above which the weaker of two boxes of one class is dropped.
             agnostic_nms: Whether to drop overlapping boxes of different classes too.
             bgr: Whether arrays and tensors are in OpenCV's channel order.
+            prompt: For Grounding DINO, the classes to find, in place of those given to `load`.
 
         Returns:
             The objects, with the highest score first.
@@ -131,7 +139,7 @@ class Detector:
             raise InputError(f"{photo!s} is a folder or a video. Use predict_each.")
         options: Any = dict(score=score, tile=tile, max_detections=max_detections, bgr=bgr)
         options |= dict(classes=classes, nms_iou=nms_iou, agnostic_nms=agnostic_nms)
-        options |= dict(whole_image=whole_image, tta=tta, proposals=proposals)
+        options |= dict(whole_image=whole_image, tta=tta, proposals=proposals, prompt=prompt)
         return next(self.predict_each([photo], **options))
 
     def predict_each(
@@ -149,6 +157,7 @@ class Detector:
         nms_iou: float | None = None,
         agnostic_nms: bool = False,
         bgr: bool = False,
+        prompt: PromptLike | None = None,
     ) -> Iterator[Detections]:
         """Find the objects in many images, reading each only when it is needed.
 
@@ -167,6 +176,7 @@ class Detector:
             nms_iou: The overlap above which the weaker of two boxes of one class is dropped.
             agnostic_nms: Whether to drop overlapping boxes of different classes too.
             bgr: Whether arrays and tensors are in OpenCV's channel order.
+            prompt: For Grounding DINO, the classes to find, in place of those given to `load`.
 
         Yields:
             The objects of each image or video frame, in order.
@@ -174,14 +184,18 @@ class Detector:
         Example:
             >>> counts = {found.path: len(found) for found in detector.predict_each("new_photos")}
         """
-        tile, labels = self._predictor.record.tile if tile is None else tile, self._labels(classes)
+        detector = self if prompt is None else Detector(self._predictor.prompted(as_prompt(prompt)))
+        tile, labels = (
+            self._predictor.record.tile if tile is None else tile,
+            detector._labels(classes),
+        )
         if whole_image and not tile:
             raise InputError("--whole-image adds a pass to the tiles, so it needs --tile SIZE.")
-        predictor: Predictor = self._augmented if tta else self._predictor
+        predictor: Predictor = detector._augmented if tta else detector._predictor
         if tile:
             predictor = TiledPredictor(predictor, tile, whole_image)
         options = Options(
-            self._score(score), max_detections, nms_iou, batch_size, proposals=proposals
+            detector._score(score), max_detections, nms_iou, batch_size, proposals=proposals
         )
         predictor.check(options)
         for batch in batched(read_each(photos, self._reader, bgr), 1 if tile else batch_size):
@@ -245,9 +259,12 @@ def load_predictor(
     runtime: str | None = None,
     amp: bool = False,
     execution: str = "auto",
+    prompt: PromptLike | None = None,
     **fixed: Any,
 ) -> LoadedPredictor:
     """Load a checkpoint or an exported file. `fixed` holds the arguments of `load_model`."""
+    if asked := as_prompt(prompt):
+        return load_predictor(source, device, runtime, amp, execution, **fixed).prompted(asked)
     if is_onnx(source):
         return load_onnx(source, device, runtime, amp=amp, execution=execution != "auto", **fixed)
     refuse_runtime(runtime, source)

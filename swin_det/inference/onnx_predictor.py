@@ -19,6 +19,7 @@ from swin_det.inference.detections import Detections
 from swin_det.inference.onnx_file import OnnxFile
 from swin_det.inference.pixels import PixelReader
 from swin_det.inference.runtimes import open_session
+from swin_det.prompts import Prompt, takes_no_prompt
 
 # Tensors within the graph: the masks before they are pasted, [N + 1, 28, 28], and their boxes.
 UNPASTED = ("mask_probabilities", "mask_boxes")
@@ -60,6 +61,9 @@ class OnnxPredictor:
 
     def augmented(self) -> Predictor:
         raise InputError("An exported file has one image size, so --tta needs the checkpoint.")
+
+    def prompted(self, prompt: Prompt) -> "OnnxPredictor":
+        raise takes_no_prompt()
 
     def check(self, options: Options) -> None:
         if options.nms_iou not in (None, self.nms_iou):

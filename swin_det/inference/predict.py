@@ -48,6 +48,7 @@ def predict(
     runtime: str | None = None,
     amp: bool = False,
     execution: str = "auto",
+    prompt: str | None = None,
     ids: str | Path | None = None,
     save: Sequence[str] = (),
     **selection: Any,
@@ -61,7 +62,7 @@ def predict(
     check_formats(save, media := find_media(inputs, out))
     labels, image_ids = find_ids(ids, media) if ids else (None, {})
     model = load_predictor(
-        checkpoint, device, runtime, amp, execution, config=config, image_size=image_size
+        checkpoint, device, runtime, amp, execution, prompt, config=config, image_size=image_size
     )
     batch_size = batch_size or (4 if model.device_type == "cuda" else 1)
     tile = model.record.tile if tile is None else tile

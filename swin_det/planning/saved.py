@@ -10,7 +10,7 @@ from typing import Any
 
 from mmengine.config import Config
 
-from swin_det.config.classes import COCO_NAMES, set_class_count
+from swin_det.config.classes import COCO_NAMES, set_class_count, takes_prompts
 from swin_det.config.loading import load_config
 from swin_det.config.masks import predicts_masks
 from swin_det.config.parts import is_swin_variant, set_pruning, use_our_parts
@@ -31,14 +31,21 @@ from swin_det.weights.zoo import AUTHORS
 _SAVED_PARTS = ("model", "test_dataloader", "val_dataloader", "tta_pipeline")
 _META_KEYS = ("img_id", "img_path", "ori_shape", "img_shape", "scale_factor")
 _COCO_VAL = dict(ann_file="annotations/instances_val2017.json", data_prefix=dict(img="val2017/"))
-RESIZING_STEPS = ("Resize", "FixScaleResize", "FixShapeResize", "Pad", "RandomCenterCropPad")
+RESIZING_STEPS = (
+    "Resize",
+    "FixScaleResize",
+    "FixShapeResize",
+    "Pad",
+    "RandomCenterCropPad",
+    "AntialiasedResize",
+)
 # These would load other files, or build from another package's registry.
 _OUTSIDE_REFERENCES = ("_scope_", "init_cfg", "pretrained")
 
 
 def saved_config(checkpoint: Checkpoint) -> Config:
     """Return the config that a checkpoint implies, on our backbone. It has not been vetted."""
-    if checkpoint.published:
+    if checkpoint.published and not checkpoint.published.is_on_hub:
         cfg = load_config(checkpoint.published.config)
     elif isinstance(checkpoint.config.get("model"), dict):
         cfg = Config({key: checkpoint.config.get(key) for key in _SAVED_PARTS})
@@ -173,6 +180,8 @@ def _fitting_config(checkpoint: Checkpoint) -> Config:
         names += sorted(path.stem for path in CONFIGS.glob("*.py") if path.stem not in names)
         for name in names:
             cfg = load_config(name)
+            if takes_prompts(cfg.model):
+                continue
             if (ARCHS[cfg.model.backbone.arch] | cfg.model.backbone)["embed_dims"] != width:
                 continue
             set_pruning(cfg.model, checkpoint.is_pruned)

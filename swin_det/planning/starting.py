@@ -11,9 +11,11 @@ from swin_det.config.apply import apply
 from swin_det.config.classes import COCO_NAMES
 from swin_det.config.loading import config_errors
 from swin_det.config.parts import is_swin_variant
+from swin_det.config_dicts import type_name
 from swin_det.errors import InputError
 from swin_det.planning.building import class_layers, weights_outline
 from swin_det.planning.saved import vetted_config, vetted_conventions
+from swin_det.plugin.detectors import plain_name
 from swin_det.weights.checkpoint import Checkpoint
 from swin_det.weights.fitting import describe_mismatch, is_past_stage
 from swin_det.weights.layouts import (
@@ -25,20 +27,35 @@ from swin_det.weights.layouts import (
     under_prefix,
     with_prefix,
 )
+from swin_det.weights.zoo import GROUNDING_DINO_RECIPE, MASK2FORMER_RECIPE
+
+_RECIPES = dict(
+    AcceleratedMask2Former=MASK2FORMER_RECIPE, PromptedGroundingDINO=GROUNDING_DINO_RECIPE
+)
 
 
 def choose_start(cfg: Config, plan: Plan, checkpoint: Checkpoint) -> tuple[Start, str]:
     """Return what the config takes from a trained detector, and how they still differ, if so."""
     own = vetted_config(checkpoint)
     start = Start(vetted_conventions(checkpoint) if own is None else own.model)
+    if own is not None and is_of_same_family(cfg, checkpoint):  # shapes show only some settings
+        start = start._replace(replaces_model=True)
     draft = apply(cfg, replace(plan, start=start))
     mismatch = _describe_misfit(draft, checkpoint)
     if mismatch and own is not None and (draft.get("from_detector") or {}).get("take_its_model"):
         is_mask_rcnn = masks.predicts_masks(own.model) or checkpoint.record.boxes_only
-        if "rpn_head" in own.model and is_mask_rcnn:
+        if "rpn_head" in own.model and "rpn_head" in draft.model and is_mask_rcnn:
             start = start._replace(replaces_model=True)
             mismatch = _describe_misfit(apply(cfg, replace(plan, start=start)), checkpoint)
     return start, mismatch
+
+
+def is_of_same_family(cfg: Config, checkpoint: Checkpoint) -> bool:
+    """Return whether the config is a transformer's recipe, and the checkpoint one of its kind."""
+    if "rpn_head" in cfg.model or not (cfg.get("from_detector") or {}).get("take_its_model"):
+        return False
+    own = vetted_config(checkpoint)
+    return own is not None and plain_name(type_name(own.model)) == plain_name(type_name(cfg.model))
 
 
 def misfit_error(cfg: Config, checkpoint: Checkpoint, mismatch: str) -> InputError:
@@ -48,6 +65,8 @@ def misfit_error(cfg: Config, checkpoint: Checkpoint, mismatch: str) -> InputErr
         fitting = checkpoint.published.config
     elif (own := vetted_config(checkpoint)) is not None and own.filename:
         fitting = Path(own.filename).stem
+    elif own is not None:
+        fitting = _RECIPES.get(type_name(own.model), fitting)
     return InputError(
         f"{checkpoint.source} does not fit the model of {cfg.filename}; {mismatch}. Train "
         f"{fitting} from it, or load only what fits with --cfg-options "

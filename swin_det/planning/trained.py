@@ -13,7 +13,7 @@ from mmengine.config import Config
 from swin_det.choices import Plan, Request, RunRecord, View
 from swin_det.config import limits, masks, parts, pixels, runtime
 from swin_det.config.apply import apply
-from swin_det.config.classes import COCO_NAMES
+from swin_det.config.classes import COCO_NAMES, describe_prompt, takes_prompts
 from swin_det.config.data import metrics_of
 from swin_det.config.image_size import test_scale
 from swin_det.config.loading import is_config, load_config
@@ -25,10 +25,12 @@ from swin_det.evaluation.coco import scoring_limit
 from swin_det.evaluation.selection import require_fitting_range
 from swin_det.log import Notes
 from swin_det.planning.earlier_lite import needs_plain_box_heads, use_plain_box_heads
+from swin_det.planning.hub import read_from_transformers
 from swin_det.planning.saved import testing_config
-from swin_det.planning.starting import choose_start
+from swin_det.planning.starting import choose_start, is_of_same_family
 from swin_det.planning.views import Variety, variety_in_training, views_of
 from swin_det.plugin.metric import is_standard_coco
+from swin_det.prompts import names_in
 from swin_det.weights.checkpoint import Checkpoint, read_checkpoint
 
 from mmdet.datasets import CocoPanopticDataset
@@ -46,6 +48,8 @@ def read_detector(source: str | Path, with_stuff: bool = False) -> Checkpoint:
             f"{source} is an ONNX file, and a checkpoint is wanted here. `predict`, `test` "
             "and `info` take an exported file."
         )
+    if checkpoint := read_from_transformers(str(source), with_stuff):
+        return checkpoint
     checkpoint = read_checkpoint(source)
     if checkpoint.published:  # some files list no classes
         classes = COCO_NAMES
@@ -64,7 +68,9 @@ def trained_config(checkpoint: Checkpoint, config: str | Path | None) -> Config:
         record = replace(record, things_only=record.things_only or masks.has_semantic_head(cfg))
     record = replace(record, epochs=None, warm_up_steps=None)  # this config may have no schedule
     plan = Plan(record=record, classes=checkpoint.classes, edits=(partial(_fit_model, checkpoint),))
-    if record.started_from is not None:  # loading will report any misfit that is left
+    if record.started_from is not None or is_of_same_family(
+        cfg, checkpoint
+    ):  # loading will report any misfit that is left
         plan = replace(plan, start=choose_start(cfg, plan, checkpoint)[0])
     return apply(cfg, plan)
 
@@ -111,13 +117,18 @@ def plan_testing(
         execution=runtime.execution_on(machine.device, request.execution),
         scored_detections=scoring_limit(labels, request.max_detections, saved.tile),
     )
-    if data.given and not checkpoint.classes:
+    if request.prompt:
+        plan = replace(plan, classes=names_in(request.prompt))
+    elif data.given and not checkpoint.classes:
         plan = replace(plan, classes=data.given["test"].annotations.classes)
+    elif takes_prompts(cfg.model) and labels and not checkpoint.classes:
+        plan = replace(plan, classes=labels[0].classes)
     draft = apply(cfg, plan)
     if show_dir and not (splits and any(map(is_standard_coco, metrics_of(draft, "test")))):
         plan = plan.editing(partial(runtime.draw_with_mmdet, folder=show_dir))
 
     notes.info(f"Checkpoint: {checkpoint.source}")
+    notes.info(describe_prompt(draft.model))
     if saved.boxes_only:
         notes.warn("The checkpoint was trained without masks, so boxes alone are scored.")
     if size := test_scale(draft):

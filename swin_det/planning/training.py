@@ -14,7 +14,7 @@ from mmengine.config import Config
 from swin_det.choices import HoldOut, Plan, Request, RunRecord
 from swin_det.config import flips, limits, masks, parts, pixels, runtime, schedule
 from swin_det.config.apply import apply
-from swin_det.config.classes import training_classes
+from swin_det.config.classes import describe_prompt, takes_prompts, training_classes
 from swin_det.config.image_size import fixed_anchors, rounded_size, test_scale
 from swin_det.config.runtime import Machine
 from swin_det.config_dicts import datasets_of, type_name
@@ -30,6 +30,7 @@ from swin_det.evaluation.selection import require_fitting_range
 from swin_det.log import Notes
 from swin_det.planning import earlier_lite
 from swin_det.planning.starting import choose_start, misfit_error
+from swin_det.prompts import names_in
 from swin_det.weights.checkpoint import Checkpoint
 from swin_det.work_folder import BEST
 
@@ -69,6 +70,7 @@ def plan_training(
         plan = _with_checkpoint(cfg, plan, checkpoint, notes)
 
     draft = apply(cfg, plan)
+    _check_prompt(draft, request, checkpoint, notes)
     plan = _with_value_range(draft, plan, data, checkpoint, notes)
     plan = _with_masks(draft, plan, data, resumed, notes)
     plan = _with_pixels(draft, plan, data, notes)
@@ -80,6 +82,23 @@ def plan_training(
         plan = plan.editing(runtime.fuse_adamw)
     notes.warn(*runtime.options_without_effect(draft))
     return replace(plan, execution=runtime.execution_on(machine.device, request.execution)), notes
+
+
+def _check_prompt(draft: Config, request: Request, start: Checkpoint | None, notes: Notes) -> None:
+    if not takes_prompts(draft.model):
+        return
+    if start is None:
+        raise InputError(
+            f"{draft.filename} fine-tunes a trained model. Name one, as in "
+            "--from hf://IDEA-Research/grounding-dino-tiny"
+        )
+    classes = names_in(draft.model.prompt)
+    if unknown := [repr(name) for name in names_in(request.prompt) if name not in classes]:
+        raise InputError(
+            f"--prompt names {some_of(unknown)}, and the data's classes are "
+            f'{some_of(map(repr, classes), 20)}. Write "NAME=words" to give one other words.'
+        )
+    notes.info(describe_prompt(draft.model))
 
 
 def _with_precision(

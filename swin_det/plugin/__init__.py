@@ -2,7 +2,17 @@
 
 from mmengine.registry import MODELS
 
-from swin_det.plugin import amp, checkpointer, dataset, detectors, layer_decay, metric, optimizer  # noqa: F401
+from swin_det.plugin import (  # noqa: F401
+    amp,
+    checkpointer,
+    dataset,
+    detectors,
+    grounding,
+    layer_decay,
+    metric,
+    optimizer,
+    resizing,
+)
 from swin_det.plugin.backbone import SwinBackbone
 from swin_det.plugin.backbone_v2 import SwinV2Backbone
 from swin_det.plugin.classifier import SwinClassifier

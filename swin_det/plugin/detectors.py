@@ -113,7 +113,7 @@ class _AcceleratedRCNN:
         return is_accelerated and is_plain_fp32(images) and is_unwatched(self)
 
 
-class _AcceleratedTransformer:
+class AcceleratedTransformer:
     def __init__(self: Any, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         if _has_fast_backbone(self):
@@ -141,7 +141,7 @@ class AcceleratedHybridTaskCascade(_AcceleratedRCNN, models.HybridTaskCascade):
 
 
 @MODELS.register_module()
-class AcceleratedDINO(_AcceleratedTransformer, models.DINO):
+class AcceleratedDINO(AcceleratedTransformer, models.DINO):
     def forward_transformer(self, img_feats: Sequence[Tensor], *others: Any, **options: Any) -> Any:
         with faster_linear_layers(img_feats[0]):
             return super().forward_transformer(img_feats, *others, **options)
@@ -152,5 +152,5 @@ class AcceleratedDINO(_AcceleratedTransformer, models.DINO):
 
 
 @MODELS.register_module()
-class AcceleratedMask2Former(_AcceleratedTransformer, models.Mask2Former):
+class AcceleratedMask2Former(AcceleratedTransformer, models.Mask2Former):
     pass

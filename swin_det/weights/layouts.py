@@ -1,7 +1,7 @@
 """Rename and reorder Swin weights between other code bases' layouts and ours. Pure functions."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from swin_det.errors import InputError
 
 Weights = dict[str, Tensor]
-Rules = Sequence[tuple[str, str]]
+Rules = Sequence[tuple[str, str | Callable[[re.Match[str]], str]]]
 
 POSITIONS, BIAS_TABLE = "absolute_pos_embed", "relative_position_bias_table"
 CLASSIFIER_LAYERS = ("norm.", "head.")
@@ -114,9 +114,9 @@ def split_at(weights: Mapping[str, Tensor], prefix: str) -> SwinWeights:
     # mmpretrain keeps a classifier's head outside, and names its last norm as a detector would.
     if prefix and others.keys() & {"head.fc.weight", "head.norm.weight"}:
         outside = {name: others.pop(name) for name in list(others) if name.startswith("head.")}
-        outside = _renamed(outside, ((r"^head\.fc\.", "head."), (r"^head\.norm\.", "norm.")))
+        outside = renamed(outside, ((r"^head\.fc\.", "head."), (r"^head\.norm\.", "norm.")))
         if "norm.weight" not in outside:
-            swin = _renamed(swin, ((rf"^norm{stage_count(swin) - 1}\.", "norm."),))
+            swin = renamed(swin, ((rf"^norm{stage_count(swin) - 1}\.", "norm."),))
         swin |= outside
     return SwinWeights(
         layout, prefix, swin, others, _recorded_windows(under_prefix(weights, prefix))
@@ -150,14 +150,14 @@ def stage_count(weights: Mapping[str, Tensor]) -> int:
 
 
 def to_official(swin: Weights) -> Weights:
-    return _renamed(swin, ((r"^stages\.", "layers."),))
+    return renamed(swin, ((r"^stages\.", "layers."),))
 
 
 def to_mmdet(swin: Weights) -> Weights:
-    renamed = _renamed(swin, [(re.escape(ours), theirs) for theirs, ours in _MMDET_NAMES])
+    result = renamed(swin, [(re.escape(ours), theirs) for theirs, ours in _MMDET_NAMES])
     if is_v2(swin):
-        renamed = _renumbered(renamed, *_MERGES, first=-1)
-    return _swap_merge_order(renamed, (2, 2, -1))
+        result = _renumbered(result, *_MERGES, first=-1)
+    return _swap_merge_order(result, (2, 2, -1))
 
 
 def _to_own_layout(weights: Weights) -> tuple[str, Weights]:
@@ -171,23 +171,23 @@ def _to_own_layout(weights: Weights) -> tuple[str, Weights]:
     if layout == "torchvision":
         return layout, _from_torchvision(weights)
     if layout == "mmdet":
-        renamed = _renamed(weights, [(re.escape(theirs), ours) for theirs, ours in _MMDET_NAMES])
-        if is_v2(renamed) and "stages.0.downsample.reduction.weight" not in renamed:
-            renamed = _renumbered(renamed, *_MERGES)  # as in timm
-        return layout, _swap_merge_order(renamed, (-1, 2, 2))
-    weights = _renamed(weights, _FROM_OFFICIAL)
+        result = renamed(weights, [(re.escape(theirs), ours) for theirs, ours in _MMDET_NAMES])
+        if is_v2(result) and "stages.0.downsample.reduction.weight" not in result:
+            result = _renumbered(result, *_MERGES)  # as in timm
+        return layout, _swap_merge_order(result, (-1, 2, 2))
+    weights = renamed(weights, _FROM_OFFICIAL)
     if layout == "timm":  # a merge opens the next stage there
         weights = _renumbered(weights, *_MERGES)
     return layout, weights
 
 
-def _renamed(weights: Weights, rules: Rules) -> Weights:
-    renamed = {}
+def renamed(weights: Weights, rules: Rules) -> Weights:
+    result = {}
     for name, value in weights.items():
         for pattern, replacement in rules:
             name = re.sub(pattern, replacement, name)
-        renamed[name] = value
-    return renamed
+        result[name] = value
+    return result
 
 
 def _renumbered(
@@ -212,7 +212,7 @@ def _swap_merge_order(weights: Weights, now: tuple[int, int, int]) -> Weights:
 
 
 def _from_torchvision(weights: Weights) -> Weights:
-    weights = _renamed(weights, _FROM_TORCHVISION)
+    weights = renamed(weights, _FROM_TORCHVISION)
     if is_v2(weights):
         for name in [name for name in weights if name.endswith(".qkv.bias")]:
             block, (query, _, value) = name.removesuffix("qkv.bias"), weights.pop(name).chunk(3)
@@ -222,10 +222,10 @@ def _from_torchvision(weights: Weights) -> Weights:
 
 
 def _from_transformers(weights: Weights) -> Weights:
-    weights = _renamed(weights, _FROM_TRANSFORMERS)
+    weights = renamed(weights, _FROM_TRANSFORMERS)
     weights = _renumbered(weights, r"^hidden_states_norms\.stage(\d+)\.", "norm{}.")
     if is_v2(weights):
-        weights = _renamed(weights, ((r"\.attn\.([qv])\.bias$", r".attn.\1_bias"),))
+        weights = renamed(weights, ((r"\.attn\.([qv])\.bias$", r".attn.\1_bias"),))
     for name in [name for name in weights if ".attn.q." in name]:
         parts = [name.replace(".attn.q.", f".attn.{part}.") for part in "qkv"]
         if all(part in weights for part in parts):

@@ -1,5 +1,6 @@
 """Turn a path, a folder, a URL or a Hugging Face name into a local file."""
 
+import os
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
@@ -7,6 +8,7 @@ from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
 from swin_det.errors import InputError, some_of
 from swin_det.weights.downloads import IF_UNREACHABLE, from_url
+from swin_det.weights.zoo import find_on_hub
 
 _HUB = "hf://"
 _USUAL_NAMES = ("model.safetensors", "pytorch_model.bin")
@@ -46,13 +48,46 @@ def _from_hub(source: str) -> Path:
     failure = None
     for name in names:
         try:
-            return Path(hf_hub_download("/".join(parts[:2]), name))
-        except LocalEntryNotFoundError as error:  # offline; the other name may be in the cache
+            if file := _hub_file("/".join(parts[:2]), name):
+                return file
+        except UnreachableError as error:  # the other name may be in the cache
             failure = error
-        except EntryNotFoundError:
-            continue
-        except Exception as error:  # the hub client raises its HTTP library's errors too
-            raise InputError(f"Could not download {source} ({error}). {IF_UNREACHABLE}") from error
     if failure:
-        raise InputError(f"Could not download {source} ({failure}). {IF_UNREACHABLE}") from failure
+        raise failure
     raise InputError(f"{source} has no {' or '.join(names)}. Name a file: {_HUB}owner/name/FILE.")
+
+
+class UnreachableError(InputError):
+    pass
+
+
+def _hub_file(repository: str, name: str) -> Path | None:
+    """Return None if the repository, which may end in `@revision`, has no such file."""
+    repository, _, revision = repository.partition("@")
+    listed = find_on_hub(_HUB + repository)
+    try:
+        return Path(
+            hf_hub_download(repository, name, revision=revision or (listed and listed.revision))
+        )
+    except Exception as error:  # the hub client raises its HTTP library's errors too
+        if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
+            return None
+        raise UnreachableError(
+            f"Could not download {_HUB}{repository} ({error}). {IF_UNREACHABLE}"
+        ) from error
+
+
+def folder_of(source: str) -> str | None:
+    """Return the folder or repository that transformers would take this source for, if any."""
+    if source.endswith(_USUAL_NAMES):
+        source = source[: max(source.rfind("/"), source.rfind(os.sep), 0)] or "."
+    if source.startswith(_HUB):
+        return source.rstrip("/") if source.rstrip("/").count("/") == 3 else None
+    return source if os.path.isdir(Path(source).expanduser()) else None  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
+
+
+def file_in(folder: str, name: str) -> Path | None:
+    """Return a file of a folder or of a repository on the hub, or None if it has none such."""
+    if folder.startswith(_HUB):
+        return _hub_file(folder.removeprefix(_HUB), name)
+    return file if (file := Path(folder, name).expanduser()).is_file() else None

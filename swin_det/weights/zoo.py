@@ -1,4 +1,4 @@
-"""The published Swin detectors: the Swin authors', and those in mmdet's model zoo. No torch."""
+"""The published Swin detectors: the Swin authors', mmdet's, and those on the hub. No torch."""
 
 from functools import cache
 from importlib.util import find_spec
@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import yaml
 
 MMDET = "mmdet::"
+MASK2FORMER_RECIPE = "mask2former_swin_t_finetune"
+GROUNDING_DINO_RECIPE = "grounding_dino_swin_t_finetune"
 _RELEASES = "https://github.com/SwinTransformer/storage/releases/download"
 
 
@@ -15,9 +17,15 @@ class Published(NamedTuple):
     name: str
     config: str
     url: str
-    box_ap: float  # on COCO val2017, in percent, as its authors report
+    box_ap: float | None  # on COCO val2017, in percent, as its authors report
     mask_ap: float | None
     sha256: str | None = None
+    licence: str | None = None  # of the weights, where their authors state one
+    revision: str | None = None  # on the hub
+
+    @property
+    def is_on_hub(self) -> bool:
+        return self.url.startswith("hf://")
 
 
 def _authors(config: str, release: str, file: str, *facts: Any) -> Published:
@@ -37,8 +45,39 @@ AUTHORS = (
 )
 
 
+def _mask2former(name: str, mask_ap: float, revision: str | None = None) -> Published:
+    url = f"hf://facebook/mask2former-swin-{name}"
+    return Published(url, MASK2FORMER_RECIPE, url, None, mask_ap, None, "CC-BY-NC-4.0", revision)
+
+
+def _grounding_dino(name: str, box_ap: float, revision: str | None = None) -> Published:
+    url = f"hf://{name}"
+    return Published(url, GROUNDING_DINO_RECIPE, url, box_ap, None, None, "Apache-2.0", revision)
+
+
+_MM = "openmmlab-community/mm_grounding_dino_"
+ON_HUB = (
+    _mask2former("tiny-coco-instance", 45.0),
+    _mask2former("small-coco-instance", 46.3),
+    _mask2former("base-coco-instance", 46.7),
+    _mask2former("large-coco-instance", 50.1),
+    _mask2former("tiny-coco-panoptic", 43.3, "df6b1142ff50c3276559d9d78f35f6a579c75a77"),
+    _grounding_dino(
+        "IDEA-Research/grounding-dino-tiny", 48.4, "a2bb814dd30d776dcf7e30523b00659f4f141c71"
+    ),
+    _grounding_dino("IDEA-Research/grounding-dino-base", 56.7),
+    _grounding_dino(f"{_MM}tiny_o365v1_goldg_v3det", 50.6),
+    _grounding_dino(f"{_MM}base_o365v1_goldg_v3det", 52.5),
+    _grounding_dino(f"{_MM}large_o365v2_oiv6_goldg", 53.0),
+)
+
+
 def published_detectors() -> list[Published]:
-    return [*AUTHORS, *_from_mmdet()]
+    return [*ON_HUB, *AUTHORS, *_from_mmdet()]
+
+
+def find_on_hub(source: str) -> Published | None:
+    return next((each for each in ON_HUB if each.name.lower() == source.lower()), None)
 
 
 def find_published(source: object) -> Published | None:

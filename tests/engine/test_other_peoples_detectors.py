@@ -5,10 +5,10 @@ import torch
 from mmengine import Config
 from mmengine.runner import Runner
 
+from swin_det.commands.convert import convert
 from swin_det.commands.evaluate import evaluate
 from swin_det.engine.train import train
 from swin_det.errors import InputError
-from swin_det.weights.convert import convert
 from tests.datasets import edited_copy, for_each
 from tests.helpers import assert_all_close
 from tests.runs import FROZEN

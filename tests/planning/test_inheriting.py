@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from swin_det import Detector, InputError
+from swin_det.commands.convert import convert
 from swin_det.config.image_size import test_scale as scale_of
 from swin_det.config.loading import load_config
 from swin_det.planning.building import weights_outline
 from swin_det.planning.saved import saved_config
 from swin_det.weights.checkpoint import Checkpoint
-from swin_det.weights.convert import convert
 from tests.predictions import assert_same
 from tests.runs import Planned
 

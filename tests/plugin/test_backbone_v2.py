@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from torchvision.models import swin_transformer
 
 from swin_det import InputError, SwinBackbone, SwinV2Backbone
+from swin_det.commands.convert import convert
 from swin_det.config.loading import load_config
 from swin_det.export.checks import CHECKED_SIZES, check_backbone
 from swin_det.export.tracing import backbone_to_onnx
 from swin_det.inference.torch_predictor.saved_model import SavedModel
-from swin_det.weights.convert import convert
 from tests.detectors import build_detector
 from tests.helpers import (
     GRADIENT_TOLERANCE,

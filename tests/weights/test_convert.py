@@ -5,9 +5,9 @@ from mmengine.logging import HistoryBuffer
 
 from swin_det import SwinBackbone
 from swin_det.cli.main import main
+from swin_det.commands.convert import convert
 from swin_det.errors import InputError
 from swin_det.weights.checkpoint import read_checkpoint
-from swin_det.weights.convert import convert
 from tests import peer_models as peers
 from tests.helpers import NARROW, assert_all_close, randomized
 from tests.oracles import mmdet_swin

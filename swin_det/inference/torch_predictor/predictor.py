@@ -15,11 +15,13 @@ import torch
 from swin_det.batched.predicting import TestSettings
 from swin_det.batched.support import describe_graph_obstacle, describe_obstacle
 from swin_det.config import limits
+from swin_det.config.classes import category_ids_of, takes_prompts
 from swin_det.config.loading import config_errors
 from swin_det.config.runtime import execution_on
 from swin_det.config_dicts import nested_dicts
 from swin_det.data.geometry.cropped_mask import CroppedMask
 from swin_det.data.geometry.objects import Detection
+from swin_det.errors import InputError
 from swin_det.inference.augmented import AugmentedPredictor
 from swin_det.inference.base import Options, Predictor, finite, within_limit
 from swin_det.inference.detections import Detections
@@ -36,6 +38,7 @@ from swin_det.inference.torch_predictor.saved_model import SavedModel
 from swin_det.log import logger
 from swin_det.plugin.amp import autocast_in, mixed_dtype
 from swin_det.plugin.mask_head import cropped_masks
+from swin_det.prompts import Prompt, names_in, takes_no_prompt, with_words
 
 from mmdet.models.roi_heads.mask_heads import FCNMaskHead
 
@@ -79,6 +82,7 @@ class TorchPredictor:
         self.device_type: str = self.device.type
         self._dtype = mixed_dtype(self.device) if running.amp else None
         self._told: set[str] = set()
+        self._phrases: tuple[str, ...] = ()  # in place of a text model's own
         self._batched = self._batched_heads()
         self._plans: dict[tuple[Options | None, MaskEncoder | None], _Plan] = {}
         self._limits: dict[Options, tuple[int | None, str]] = {}
@@ -90,12 +94,29 @@ class TorchPredictor:
         has_roi_masks = any(isinstance(module, FCNMaskHead) for module in self.model.modules())
         self._has_whole_image_masks = self.has_masks and not has_roi_masks
 
+    def prompted(self, prompt: Prompt) -> "TorchPredictor":
+        """Return a predictor with the same model, that finds the prompt's classes."""
+        if not takes_prompts(self._saved.settings):
+            raise takes_no_prompt()
+        own, other = self._saved.settings["prompt"], copy(self)
+        worded = with_words(names_in(prompt), own, prompt)
+        other.classes, other._phrases = names_in(prompt), tuple(words for _, words in worded)
+        other.category_ids = tuple(category_ids_of(other.classes, self.record.category_ids))
+        if worded != tuple(map(tuple, own)):  # validation chose it for other words
+            other.threshold = None
+        self.model.language_model(other._phrases)  # words that it cannot take are refused now
+        return other
+
     def check(self, options: Options) -> None:
+        if takes_prompts(self._saved.settings) and not self.classes:
+            raise InputError('This model finds what you name. Give --prompt "cat, dog" (prompt=).')
         self.limit(options)
 
     def predict(self, images: Sequence[np.ndarray], options: Options) -> list[Detections]:
         may_defer = self._plan_for(options, as_list).settings is not None
         items, samples = [packed(self._saved, image, may_defer) for image in images], []
+        for item in items if self._phrases else ():
+            item["data_samples"].set_metainfo(dict(phrases=self._phrases))
         whole = {key: [item[key] for item in items] for key in ("inputs", "data_samples")}
         for batch in of_equal_shapes(whole):
             samples += self.predict_batch(batch, as_list, options)
@@ -267,7 +288,8 @@ def _settings_of_head(before: Any, after: Any, score: float | None, own: Any) ->
     """A head holds a copy of one part of the model's `test_cfg`. Return that part's new form."""
     pairs = zip(nested_dicts(before), nested_dicts(after), strict=True)
     settings = deepcopy(next((new for old, new in pairs if old == own), own))
-    if score is not None and "score_thr" in settings:  # no mask is made for what is then dropped
+    # No mask is then made for what would be dropped. The second key is Mask2Former's.
+    if score is not None and settings.keys() & {"score_thr", "max_per_image"}:
         settings["score_thr"] = score
     return settings
 

@@ -12,7 +12,7 @@ from torch import nn
 from swin_det.choices import Plan, Request, RunRecord, View
 from swin_det.config.apply import apply
 from swin_det.config.checks import require_obeyed
-from swin_det.config.classes import category_ids_of
+from swin_det.config.classes import category_ids_of, takes_prompts
 from swin_det.config.loading import config_errors
 from swin_det.config.parts import use_our_parts
 from swin_det.config.pixels import loading_step, resizing_steps
@@ -24,6 +24,7 @@ from swin_det.planning.building import build_for_inference
 from swin_det.planning.trained import plan_predicting, read_detector, trained_config
 from swin_det.planning.views import variety_in_training, views_of
 from swin_det.plugin.loading import load_every_weight
+from swin_det.prompts import names_in
 from swin_det.weights.checkpoint import Checkpoint
 
 from mmdet.registry import TRANSFORMS
@@ -84,6 +85,8 @@ def model_of(cfg: Config, plan: Plan, checkpoint: Checkpoint | None, name: objec
         load_every_weight(model, checkpoint)
         classes, threshold, record = checkpoint.classes, checkpoint.threshold, checkpoint.record
     classes = tuple(map(str, classes or saved.classes_in(cfg, dataset)))
+    if takes_prompts(cfg.model) and (names := names_in(cfg.model.prompt)) != classes:
+        classes, threshold = names, None
     loaded = SavedModel(
         model,
         cfg.model,

@@ -11,6 +11,7 @@ from swin_det.constants import CHECKPOINT_LAYOUTS, STOCK_SWINS
 from swin_det.errors import InputError, some_of
 from swin_det.files import replacing
 from swin_det.ops.windows import table_rows
+from swin_det.planning.hub import read_from_transformers
 from swin_det.weights import layouts
 from swin_det.weights.checkpoint import Checkpoint, plain, read_checkpoint, write_checkpoint
 from swin_det.weights.layouts import BIAS_TABLE, POSITIONS, SwinWeights, Weights, with_prefix
@@ -28,7 +29,7 @@ def convert(source: str | Path, target: str | Path, to: str = "swin-det") -> str
         raise InputError(f"to={to!r}: must be one of {', '.join(CHECKPOINT_LAYOUTS)}.")
     if target.exists():
         raise InputError(f"{target} exists. Give a new name, or remove it first.")
-    checkpoint = read_checkpoint(source)
+    checkpoint = read_from_transformers(str(source)) or read_checkpoint(source)
     found = layouts.find_swin(checkpoint.weights, source)
     if to != "swin-det":
         _require_stock(found, checkpoint, to)
