@@ -25,8 +25,9 @@ def seeded(family: str, swin: dict[str, Any] | None = None, **settings: Any) -> 
     """Return transformers' model, by default at the size of the published tiny ones."""
     torch.manual_seed(0)
     stages = [1, 2, 3, 4] if family == "mask2former" else [2, 3, 4]
-    backbone = transformers.SwinConfig(**dict(out_indices=stages) | (swin or {}))
-    config = transformers.AutoConfig.for_model(family, backbone_config=backbone, **settings)
+    options: Any = dict(out_indices=stages) | (swin or {})
+    backbone = transformers.SwinConfig(**options)
+    config: Any = transformers.AutoConfig.for_model(family, backbone_config=backbone, **settings)
     if family == "mask2former":
         model = transformers.Mask2FormerForUniversalSegmentation(config)
     else:
@@ -67,7 +68,7 @@ def _by_transformers(
 
 def _compare(family: str, photo: Image.Image, size: list[int], classes: int, rounds: int) -> str:
     words = [] if family == "mask2former" else list(COCO_NAMES[:classes])
-    model = seeded(family, **({} if words else dict(num_labels=len(COCO_NAMES))))
+    model = seeded(family) if words else seeded(family, num_labels=len(COCO_NAMES))
     processor = processor_for(family, size=dict(longest_edge=size[0], shortest_edge=size[1]))
     with TemporaryDirectory() as folder:
         model.save_pretrained(folder)

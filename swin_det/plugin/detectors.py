@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from swin_det.models.bypass import is_unwatched, staying_channels_last
@@ -15,7 +16,7 @@ from swin_det.plugin.fast_layers import AcceleratedConv2d, faster_linear_layers,
 from swin_det.plugin.mask_head import FewClassMaskHead
 
 from mmcv.cnn.bricks.transformer import FFN
-from mmcv.ops import RoIAlign
+from mmcv.ops import MultiScaleDeformableAttention, RoIAlign
 from mmdet import models
 from mmdet.models.task_modules import MaxIoUAssigner
 from mmdet.registry import MODELS
@@ -42,6 +43,7 @@ _FAST_FORMS = {
         (fast_heads, (models.RPNHead, models.SingleRoIExtractor, *BOX_HEADS, *_MASK_HEADS)),
         (fast_transformers, (FFN, nn.MultiheadAttention, models.MaskFormerFusionHead)),
         (fast_transformers, (models.DetDataPreprocessor, models.MSDeformAttnPixelDecoder)),
+        (fast_transformers, (MultiScaleDeformableAttention,)),
         (fast_dino, (models.DINOHead, models.CdnQueryGenerator)),
         (fast_mask2former, (models.Mask2FormerHead,)),
     )
@@ -153,4 +155,28 @@ class AcceleratedDINO(AcceleratedTransformer, models.DINO):
 
 @MODELS.register_module()
 class AcceleratedMask2Former(AcceleratedTransformer, models.Mask2Former):
-    pass
+    def predict(
+        self, batch_inputs: Tensor, batch_data_samples: list[Any], rescale: bool = True
+    ) -> list[Any]:
+        if not self._may_skip_masks(batch_inputs):
+            return super().predict(batch_inputs, batch_data_samples, rescale)
+        fusion, maps = self.panoptic_fusion_head, self.extract_feat(batch_inputs)
+        with faster_linear_layers(batch_inputs):
+            outputs = self.panoptic_head.likely_objects(maps, fusion.test_cfg.get("score_thr", 0))
+        found = []
+        for logits, masks, sample in zip(*outputs, batch_data_samples, strict=True):
+            wanted = sample.ori_shape if rescale else sample.img_shape
+            masks = fast_mask2former.enlarged(
+                masks, batch_inputs.shape[2:], sample.img_shape, wanted
+            )
+            found.append(dict(ins_results=fusion.instance_postprocess(logits, masks)))
+        return self.add_pred_to_datasample(batch_data_samples, found)
+
+    def _may_skip_masks(self, images: Tensor) -> bool:
+        settings = self.panoptic_fusion_head.test_cfg
+        if settings.get("panoptic_on", True) or not settings.get("instance_on"):
+            return False
+        parts = self.panoptic_head, self.panoptic_fusion_head
+        are_ours = all(type(part) in _PLAIN_FORMS and is_unwatched(part) for part in parts)
+        has_other_mode = torch.is_grad_enabled() or torch.is_autocast_enabled("cpu")
+        return are_ours and is_plain_fp32(images) and not has_other_mode

@@ -1,6 +1,10 @@
-"""Mask2Former's losses for all layers at once. They are mmdet's, from the same random numbers."""
+"""Mask2Former's head, with the losses of all layers at once and no mask that prediction drops.
+
+The losses are mmdet's, from the same random numbers.
+"""
 
 from collections.abc import Sequence
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import torch
@@ -43,10 +47,59 @@ def _sampled(maps: Tensor, points: Tensor) -> Tensor:
     return F.grid_sample(maps, points * 2.0 - 1.0, align_corners=False)
 
 
+def enlarged(
+    masks: Tensor, padded: Sequence[int], unpadded: Sequence[int], wanted: Sequence[int]
+) -> Tensor:
+    """Resize masks [Q, h, w] to the padded size, crop them, and resize them to the wanted size.
+
+    Along each axis the three steps are one matrix, so no mask of the padded size is made.
+    """
+    by_axis = []
+    for axis in (0, 1):
+        matrix = F.interpolate(torch.eye(masks.shape[1 + axis])[None], padded[axis], mode="linear")
+        by_axis.append(F.interpolate(matrix[..., : unpadded[axis]], wanted[axis], mode="linear")[0])
+    return by_axis[0].T @ masks @ by_axis[1]
+
+
 class AcceleratedMask2FormerHead(models.Mask2FormerHead):
     def forward(self, x: list[Tensor], batch_data_samples: Any) -> Any:  # mmdet's names
         with faster_linear_layers(x[0]):
             return super().forward(x, batch_data_samples)
+
+    def likely_objects(self, maps: list[Tensor], least: float) -> tuple[Tensor, Tensor]:
+        """Return the class logits [B, Q', classes + 1] and the mask logits [B, Q', h, w] of the
+        queries that may score `least` or more.
+
+        mmdet makes all masks at every layer, and shrinks them to steer its attention. Shrinking is
+        linear, so this shrinks the features that they are made of, once for each level.
+        """
+        decoder = self.transformer_decoder
+        pixels, memories = self.pixel_decoder(maps)
+        levels = []
+        for memory, project, embedding in zip(
+            memories, self.decoder_input_projs, self.level_embed.weight, strict=False
+        ):
+            padding = torch.zeros_like(memory[:, 0], dtype=torch.bool)
+            positions = self.decoder_positional_encoding(padding)
+            shrunk = F.interpolate(pixels, memory.shape[2:], mode="bilinear")
+            keys = project(memory).flatten(2).mT + embedding
+            levels.append((keys, positions.flatten(2).mT, shrunk.flatten(2)))
+        queries = self.query_feat.weight.expand(len(pixels), -1, -1)
+        places = self.query_embed.weight.expand_as(queries)
+        for layer, (keys, positions, shrunk) in zip(decoder.layers, cycle(levels)):
+            is_hidden = self.mask_embed(decoder.post_norm(queries)) @ shrunk < 0  # [B, Q, keys]
+            is_hidden &= ~is_hidden.all(2, keepdim=True)  # an empty mask hides nothing
+            mask = (
+                is_hidden.repeat_interleave(self.num_heads, 0) if len(pixels) > 1 else is_hidden[0]
+            )
+            queries = layer(
+                queries, keys, keys, query_pos=places, key_pos=positions, cross_attn_mask=mask
+            )
+        logits = self.cls_embed(queries := decoder.post_norm(queries))
+        best = logits.softmax(2)[..., :-1].amax((0, 2))
+        is_kept = best >= best.max().clamp(max=least)  # one at least, for mmdet's sake
+        masks = torch.einsum("bqc,bchw->bqhw", self.mask_embed(queries[:, is_kept]), pixels)
+        return logits[:, is_kept], masks
 
     def preprocess_gt(self, *given: Any, **options: Any) -> Any:
         with without_waiting(self.query_feat.weight.device):

@@ -144,8 +144,12 @@ class PromptedGroundingDINO(AcceleratedTransformer, models.GroundingDINO):
         self, features: Sequence[Tensor], caption: Caption, samples: list[Any]
     ) -> tuple[Tensor, Tensor]:
         """Return the logits [1, B, queries, tokens] and the boxes [1, B, queries, 4]."""
-        logits, boxes = self.bbox_head(**self._states(features, caption, samples))
-        return logits[-1:], boxes[-1:]
+        states = self._states(features, caption, samples)
+        classify = self.bbox_head.cls_branches[-2]  # the last branch is the encoder's
+        text = states["memory_text"], states["text_token_mask"]
+        queries, regress = states["hidden_states"][-1], self.bbox_head.reg_branches[-2]
+        boxes = (regress(queries) + inverse_sigmoid(states["references"][-2])).sigmoid()
+        return classify(queries, *text)[None], boxes[None]
 
     def _states(self, features: Sequence[Tensor], caption: Caption, samples: list[Any]) -> Any:
         batch = len(samples)
@@ -162,6 +166,28 @@ class PromptedGroundingDINO(AcceleratedTransformer, models.GroundingDINO):
     def pre_transformer(self, mlvl_feats: Sequence[Tensor], *others: Any, **options: Any) -> Any:
         with without_waiting(mlvl_feats[0].device):
             return super().pre_transformer(mlvl_feats, *others, **options)
+
+    def pre_decoder(self, **given: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        """mmdet makes a box of each of thousands of tokens, and then chooses the best tokens.
+        Prediction chooses first."""
+        if self.training:
+            return super().pre_decoder(**given)
+        memory, text, is_text = given["memory"], given["memory_text"], given["text_token_mask"]
+        tokens, anchors = self.gen_encoder_output_proposals(
+            memory, given["memory_mask"], given["spatial_shapes"]
+        )
+        logits = self.bbox_head.cls_branches[-1](tokens, text, is_text)[..., : text.shape[1]]
+        best = logits.amax(2, keepdim=True).topk(self.num_queries, dim=1).indices
+        offsets = self.bbox_head.reg_branches[-1](tokens.take_along_dim(best, 1))
+        for_decoder = dict(
+            query=self.query_embedding.weight.expand(len(memory), -1, -1),
+            reference_points=(anchors.take_along_dim(best, 1) + offsets).sigmoid(),
+            memory=memory,
+            memory_text=text,
+            text_attention_mask=~is_text,
+            dn_mask=None,
+        )
+        return for_decoder, dict(memory_text=text, text_token_mask=is_text)
 
     # mmdet's own forms of the next two fix the sine embeddings at 256 channels.
     def forward_encoder(
