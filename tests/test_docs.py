@@ -14,7 +14,7 @@ import pytest
 import swin_det
 from swin_det.cli.main import build_parser
 from swin_det.weights.checkpoint import read_checkpoint
-from swin_det.weights.zoo import published_detectors
+from swin_det.weights.zoo import AUTHORS, ON_HUB, published_detectors
 from tests.manual import PAGES, ROOT, commands, for_each_version, public, versions_of
 
 METHODS = "Detector.load Detector.predict Detector.predict_each Detections.draw Detections.of"
@@ -81,11 +81,12 @@ def test_the_files_that_the_contributors_page_follows_exist():
 
 def test_the_hosts_of_the_published_detectors():
     urls = [
-        urlsplit(each.url) for each in published_detectors() if "SwinTransformer" not in each.url
+        urlsplit(each.url) for each in published_detectors() if each not in (*AUTHORS, *ON_HUB)
     ]
     hosts, page = Counter(url.netloc for url in urls), (ROOT / "docs/configs.md").read_text()
     assert f"{hosts.pop('download.openmmlab.com')} depend on `download.openmmlab.com`" in page
     assert f"{hosts.pop('github.com')} on personal GitHub accounts" in page
+    assert f"lists {len(published_detectors())} detectors" in page
     assert not hosts
 
 

@@ -111,6 +111,8 @@ def test_the_list(capsys):
     assert models["dino-5scale_swin-l_8xb2-36e_coco"]["box_ap"] == 58.4
     for family in ("mask2former", "ddq", "rtmdet", "dyhead", "mask-rcnn"):
         assert any(family in name for name in models), family
+    assert models["hf://IDEA-Research/grounding-dino-tiny"]["licence"] == "Apache-2.0"
+    models = {name: each for name, each in models.items() if not name.startswith("hf://")}
     assert not [name for name in models if "glip" in name or "grounding" in name]
     assert len({file_of(name) for name in models}) == len(models)  # they share one folder
     for config in (m["config"] for m in models.values() if m["config"].startswith(zoo.MMDET)):
