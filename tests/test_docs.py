@@ -80,9 +80,7 @@ def test_the_files_that_the_contributors_page_follows_exist():
 
 
 def test_the_hosts_of_the_published_detectors():
-    urls = [
-        urlsplit(each.url) for each in published_detectors() if each not in (*AUTHORS, *ON_HUB)
-    ]
+    urls = [urlsplit(each.url) for each in published_detectors() if each not in (*AUTHORS, *ON_HUB)]
     hosts, page = Counter(url.netloc for url in urls), (ROOT / "docs/configs.md").read_text()
     assert f"{hosts.pop('download.openmmlab.com')} depend on `download.openmmlab.com`" in page
     assert f"{hosts.pop('github.com')} on personal GitHub accounts" in page

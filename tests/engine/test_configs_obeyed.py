@@ -2,6 +2,7 @@
 
 import multiprocessing
 import signal
+import time
 
 import pytest
 
@@ -86,6 +87,17 @@ def test_a_child_process_has_none_of_our_signal_handlers():
         in_child = pool.apply(handlers)
         pool.close()
     assert in_child == before == handlers()
+
+
+def test_a_child_that_is_ended_as_it_starts_ends():
+    with StopRequest().listening():
+        for _ in range(5):
+            child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[5])
+            child.start()
+            child.terminate()
+            child.join()
+            assert child.exitcode == -signal.SIGTERM
+    assert not signal.pthread_sigmask(signal.SIG_BLOCK, [])
 
 
 def test_mmdets_voc_metric_ends(tiny, shapes, tmp_path):

@@ -295,6 +295,20 @@ def test_other_detectors(name, part, shapes, tmp_path):
         assert_same_outputs(session(graph, runtime)(**inputs), expected)
 
 
+def test_the_file_of_an_atss_keeps_the_weak_detections_that_are_scored(shapes, tmp_path):
+    cfg = tiny_config("atss_swin_t", width=64)
+    cfg.model.test_cfg.update(score_thr=0.5, max_per_img=30)
+    checkpoint = with_random_weights(cfg, tmp_path)
+    export(checkpoint, tmp_path / "a.onnx", "end-to-end")
+    scores = []
+    for model in (checkpoint, tmp_path / "a.onnx"):
+        evaluate(model, data=shapes, work_dir=(folder := tmp_path / f"of_{model.stem}"))
+        found = json.loads((folder / "detections.json").read_text())
+        scores.append(sorted(each["score"] for each in found))
+    assert min(scores[0]) < 0.5  # centerness lowers a score after the threshold
+    assert scores[1] == pytest.approx(scores[0], abs=1e-3)
+
+
 def with_random_weights(cfg, folder):
     """Unlike those of a short run, they find objects whose scores lie well apart."""
     set_class_count(cfg.model, 3)
