@@ -68,9 +68,8 @@ def trained_config(checkpoint: Checkpoint, config: str | Path | None) -> Config:
         record = replace(record, things_only=record.things_only or masks.has_semantic_head(cfg))
     record = replace(record, epochs=None, warm_up_steps=None)  # this config may have no schedule
     plan = Plan(record=record, classes=checkpoint.classes, edits=(partial(_fit_model, checkpoint),))
-    if record.started_from is not None or is_of_same_family(
-        cfg, checkpoint
-    ):  # loading will report any misfit that is left
+    # Loading will report any misfit that is left.
+    if record.started_from is not None or is_of_same_family(cfg, checkpoint):
         plan = replace(plan, start=choose_start(cfg, plan, checkpoint)[0])
     return apply(cfg, plan)
 

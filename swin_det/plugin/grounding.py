@@ -180,7 +180,7 @@ class PromptedGroundingDINO(AcceleratedTransformer, models.GroundingDINO):
         best = logits.amax(2, keepdim=True).topk(self.num_queries, dim=1).indices
         offsets = self.bbox_head.reg_branches[-1](tokens.take_along_dim(best, 1))
         for_decoder = dict(
-            query=self.query_embedding.weight.expand(len(memory), -1, -1),
+            query=self.query_embedding.weight.repeat(len(memory), 1, 1),
             reference_points=(anchors.take_along_dim(best, 1) + offsets).sigmoid(),
             memory=memory,
             memory_text=text,

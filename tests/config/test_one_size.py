@@ -17,9 +17,11 @@ from swin_det.inference.torch_predictor.saved_model import load_model
 from swin_det.planning.reading import read_test_data
 from swin_det.planning.trained import plan_testing, read_detector, trained_config
 from swin_det.weights.checkpoint import write_checkpoint
+from swin_det.weights.zoo import GROUNDING_DINO_RECIPE
 from tests.runs import Planned
 
-NAMES = sorted(path.stem for path in CONFIGS.glob("*.py"))
+# Grounding DINO's recipe cannot be planned without a start; see `tests/planning/test_hub.py`.
+NAMES = sorted({path.stem for path in CONFIGS.glob("*.py")} - {GROUNDING_DINO_RECIPE})
 QUICK = ("demo", "mask2former_swin_t", "mask_rcnn_swin_t_lite")
 IMAGES = [np.zeros((height, width, 3), np.uint8) for height, width in [(30, 90), (50, 40)]]
 

@@ -24,6 +24,8 @@ EMA = {"custom_hooks": [dict(type="EMAHook", momentum=0.3, update_buffers=True)]
 NO_CHANCE = {
     "model.backbone.drop_path_rate": 0.0,
     "model.train_cfg.rpn.sampler.num": 10**4,
+    # At the usual 0.01, so narrow a head's scores tie, and either anchor may become a proposal.
+    "model.rpn_head.init_cfg": dict(_delete_=True, type="Normal", layer="Conv2d", std=0.1),
     "model.train_cfg.rcnn.sampler": dict(num=40, pos_fraction=0.5),
 }
 NO_VALIDATION = dict.fromkeys(("val_cfg", "val_dataloader", "val_evaluator"))

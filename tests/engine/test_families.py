@@ -10,7 +10,8 @@ from tests.manual import ROOT
 
 pytestmark = [pytest.mark.usefixtures("without_report"), pytest.mark.slow]
 PAGE = (ROOT / "docs/configs.md").read_text()
-RUNNING = re.search(r"^\| Runs \| (.*) \|$", PAGE, re.MULTILINE)[1].split(", ")
+EXCEPTIONS = re.findall(r"(?:\||,) (\w+)(?=,| \(| \|$)", PAGE.partition("| Families |")[2], re.M)
+RUNNING = [name for name in families() if name not in EXCEPTIONS]
 # These have ops and hooks of their own, and find something after one step.
 FINDING = ["carafe", "dyhead", "guided_anchoring", "scnet", "ssd", "yolox"]
 
@@ -19,3 +20,7 @@ FINDING = ["carafe", "dyhead", "guided_anchoring", "scnet", "ssd", "yolox"]
 def test_trains_a_step_and_predicts(name, tmp_path):
     found = run_family(families()[name], tmp_path)
     assert found.size == (128, 128) and (len(found) > 0 or name not in FINDING)
+
+
+def test_the_manual_counts_the_families():
+    assert set(EXCEPTIONS) < set(families()) and f"mmdet's {len(families())} families" in PAGE

@@ -7,7 +7,9 @@ import sys
 
 import pytest
 import torch
+from torch.distributed.run import parse_args
 
+from swin_det.cli.main import build_parser
 from swin_det.commands.evaluate import evaluate
 from tests.engine.two_processes import VARIANTS
 from tests.helpers import assert_all_close
@@ -106,6 +108,18 @@ def test_so_do_those_with_test_time_augmentation(job, trained, shapes, tmp_path,
     evaluate(trained[0] / "last.pth", data=shapes, work_dir=tmp_path, tta=True)
     for name in ("detections.json", "mistakes.csv"):
         assert (job[0] / "tta" / name).read_text() == (tmp_path / name).read_text()
+
+
+@pytest.mark.parametrize("given", ["train demo", "test demo a.pth"])
+def test_the_scripts_hand_their_arguments_to_torchrun_and_to_us(given):
+    command, *names = given.split()
+    script = [ROOT / f"tools/dist_{command}.sh", *names, "3", "--work-dir", "here"]
+    line = subprocess.check_output(script, env=os.environ | dict(PYTHON="echo"), text=True)
+    launch = parse_args(line.split()[2:])
+    assert (launch.nproc_per_node, launch.training_script) == ("3", "swin_det")
+    ours = build_parser().parse_args(launch.training_script_args)
+    assert (ours.command, ours.launcher, str(ours.work_dir)) == (command, "pytorch", "here")
+    assert launch.training_script_args[1 : 1 + len(names)] == names
 
 
 def test_an_error_that_all_processes_meet_is_printed_once(tmp_path):

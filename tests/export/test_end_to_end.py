@@ -316,7 +316,7 @@ def with_random_weights(cfg, folder):
     for name in weights:
         if "_reg." in name:  # or most boxes would leave the image
             weights[name] = weights[name] / 10
-    meta = dict(cfg_dict=cfg.to_dict())
+    meta = dict(cfg_dict=cfg.to_dict(), dataset_meta=dict(classes=("disc", "square", "triangle")))
     write_checkpoint(dict(state_dict=weights, meta=meta), folder / "random.pth")
     return folder / "random.pth"
 
