@@ -68,6 +68,10 @@ class WorkFolder:
         """Where `test` writes, so that a training run keeps its own results."""
         return WorkFolder(self / TEST) if self.checkpoint else self
 
+    def free_path(self, name: str) -> Path:
+        """Return the path for `name`, with a number after it if that is taken."""
+        return _first_free(chain([self / name], (self / f"{name}_{n}" for n in count(2))))
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep other runs out, and remove what a killed one left half written."""
@@ -117,8 +121,7 @@ class WorkFolder:
 
     def _set_aside(self, patterns: Iterable[str], what: str) -> None:
         if files := self._files(patterns):
-            dated = self / time.strftime("before_%Y%m%d_%H%M%S")
-            earlier = _first_free(chain([dated], (Path(f"{dated}_{n}") for n in count(2))))
+            earlier = self.free_path(time.strftime("before_%Y%m%d_%H%M%S"))
             with writing_to(self.path):
                 for file in files:
                     _move(file, earlier / file.relative_to(self.path))

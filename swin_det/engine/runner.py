@@ -52,7 +52,7 @@ from swin_det.plugin.loading import backbones_of, load_every_weight, unwrapped
 from swin_det.plugin.metric import evaluation_of
 from swin_det.plugin.param_groups import Members, fit_saved_state, merge_groups
 from swin_det.weights.checkpoint import Checkpoint
-from swin_det.work_folder import LAST, SPLIT
+from swin_det.work_folder import LAST, SPLIT, WorkFolder
 
 from mmdet.models import FPN
 
@@ -221,6 +221,9 @@ class SwinDetRunner(Runner):
         if self._has_cpu_processes and not torch.distributed.is_initialized():
             torch.distributed.init_process_group("gloo")  # mmengine then skips its own start-up
         super().setup_env(env_cfg)
+        # The log's folder is named by the second, in which an earlier run may have started too.
+        log_folder = WorkFolder(Path(self.work_dir)).free_path(self.timestamp)
+        self._timestamp = all_gather_object(log_folder.name)[0]
 
     def wrap_model(self, model_wrapper_cfg: dict[str, Any] | None, model: nn.Module) -> nn.Module:
         if self.distributed:

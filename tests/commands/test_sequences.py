@@ -140,3 +140,14 @@ def test_two_writers_of_one_file():
             pass
     contents = {file.name: file.read_bytes() for file in Path().iterdir()}
     assert contents == {"model.onnx": b"new", "model_before_1.onnx": b"the first"}
+
+
+def test_runs_that_start_in_one_second_keep_their_own_logs(trained, shapes, monkeypatch):
+    monkeypatch.setattr("mmengine.runner.runner.broadcast", lambda clock: clock.fill_(1e9))
+    commands = Commands(trained[0] / "best.pth", shapes, monkeypatch)
+    commands.stopped_run()
+    commands.refused_resume()
+    commands.resume()
+    configs = [file.read_text() for file in sorted(Path("run").glob("2001*/demo.py"))]
+    assert ["max_epochs=3" in text for text in configs] == [False, True, False]
+    assert len(list(Path("run").glob("2001*/*.log"))) == 3
