@@ -155,14 +155,22 @@ class AcceleratedDINO(AcceleratedTransformer, models.DINO):
 
 @MODELS.register_module()
 class AcceleratedMask2Former(AcceleratedTransformer, models.Mask2Former):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        if _has_fast_backbone(self):
+            self.backbone.keeps_channels_last = not self.with_neck
+
     def predict(
         self, batch_inputs: Tensor, batch_data_samples: list[Any], rescale: bool = True
     ) -> list[Any]:
         if not self._may_skip_masks(batch_inputs):
             return super().predict(batch_inputs, batch_data_samples, rescale)
-        fusion, maps = self.panoptic_fusion_head, self.extract_feat(batch_inputs)
-        with faster_linear_layers(batch_inputs):
-            outputs = self.panoptic_head.likely_objects(maps, fusion.test_cfg.get("score_thr", 0))
+        fusion = self.panoptic_fusion_head
+        least = fusion.test_cfg.get("score_thr", 0)
+        with staying_channels_last(is_unwatched(self.backbone)):
+            maps = self.extract_feat(batch_inputs)
+            with faster_linear_layers(batch_inputs):
+                outputs = self.panoptic_head.likely_objects(maps, least)
         found = []
         for logits, masks, sample in zip(*outputs, batch_data_samples, strict=True):
             wanted = sample.ori_shape if rescale else sample.img_shape

@@ -58,7 +58,11 @@ def enlarged(
     for axis in (0, 1):
         matrix = F.interpolate(torch.eye(masks.shape[1 + axis])[None], padded[axis], mode="linear")
         by_axis.append(F.interpolate(matrix[..., : unpadded[axis]], wanted[axis], mode="linear")[0])
-    return by_axis[0].T @ masks @ by_axis[1]
+    lines = by_axis[0].T.to_sparse()  # a new line is made of a few old ones
+    resized = masks.new_empty(len(masks), *wanted)
+    for mask, target in zip(masks @ by_axis[1], resized, strict=True):
+        torch.mm(lines, mask, out=target)
+    return resized
 
 
 class AcceleratedMask2FormerHead(models.Mask2FormerHead):
