@@ -21,7 +21,7 @@ _SECONDS = 470  # for all parts. What one does not use is left to the later ones
 _TESTS = (
     "tests/batched tests/ops/test_kernels.py tests/ops/test_deformable.py "
     "tests/ops/test_backends.py tests/models/test_fused.py tests/engine/test_graphs.py "
-    "tests/predictor/test_batched.py"
+    "tests/inference/test_batched.py"
 )
 _NEEDS_NO_GPU = "not sm_80 and not inductor and not thousand"
 

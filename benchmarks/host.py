@@ -13,6 +13,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
+import av
 import numpy as np
 import torch
 from PIL import Image
@@ -21,7 +22,7 @@ from torch import Tensor
 from swin_det.choices import Plan
 from swin_det.config.loading import load_config
 from swin_det.data.media.frames import Frame
-from swin_det.data.media.video import writing_video
+from swin_det.data.media.video import VideoWriter
 from swin_det.devices import describe_processor
 from swin_det.inference.detections import Detections
 from swin_det.inference.overlap import Threads, cores_at_hand
@@ -53,11 +54,14 @@ def write_inputs(folder: Path, count: int, photo: Path | None) -> dict[str, Path
     pixels, step = np.asarray(picture.resize(SIZE)), Fraction(1, 25)
     inputs = dict(folder=folder / "photos", video=folder / "video.mp4")
     inputs["folder"].mkdir()
-    with writing_video(inputs["video"]) as video:
+    # Our own mark would make the video a drawn copy, which `predict` refuses.
+    with av.open(inputs["video"], "w") as container:
+        video = VideoWriter(container)
         for number in range(count):
             frame = np.roll(pixels, number, 1)
             Image.fromarray(frame).save(inputs["folder"] / f"{number:05}.jpg", quality=90)
             video.write(Frame(frame, number * step, step, number))
+        video.encode(None)
     return inputs
 
 

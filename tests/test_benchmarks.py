@@ -1,13 +1,14 @@
 """That the benchmark runs and reports fairly. Nothing here depends on a speed."""
 
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
-from benchmarks import peers, timing
+from benchmarks import host, peers, timing
 from benchmarks.__main__ import main
-from benchmarks.gpu_check import Part, check
+from benchmarks.gpu_check import Part, check, parts
 
 
 @pytest.mark.parametrize("name", peers.installed())
@@ -41,3 +42,18 @@ def test_the_gpu_check_goes_on_after_a_failure_and_reports_it(capsys):
     rows = capsys.readouterr().out.splitlines()[2:]
     assert rows[0].startswith("| Fails | failed: ") and "no_such_module" in rows[0]
     assert rows[1].startswith("| Runs | ") and "failed" not in rows[1] and "a goal" in rows[1]
+
+
+def test_the_gpu_check_names_tests_that_exist(tmp_path):
+    named = [word for word in parts(tmp_path)[-1].arguments if word.startswith("tests/")]
+    assert (
+        named and [name for name in named if not (Path(__file__).parents[1] / name).exists()] == []
+    )
+
+
+@pytest.mark.slow
+def test_the_hosts_share_is_timed_on_photos_and_a_video(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["host", "--images", "2", "--rounds", "1"])
+    host.main()
+    timed = [line.split(",")[0] for line in capsys.readouterr().out.splitlines() if " ms " in line]
+    assert timed == ["folder", "video"] * 2
