@@ -103,7 +103,7 @@ def checked_splits(data, **flags):
 def write_source(path, size, milliseconds, rotation=0):
     with av.open(path, "w") as container:
         stream = container.add_stream("png", time_base=Fraction(1, 10**6), pix_fmt="rgb24")
-        stream.width, stream.height = size
+        stream.codec_context.width, stream.codec_context.height = size
         if rotation:
             stream.set_display_rotation(rotation)
         for time in milliseconds:

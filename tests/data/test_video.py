@@ -9,7 +9,7 @@ from PIL import Image
 
 from swin_det import InputError
 from swin_det.data.media.files import find_media
-from swin_det.data.media.frames import read_frames
+from swin_det.data.media.frames import holds_video, read_frames
 from swin_det.data.media.video import writing_video
 from tests.datasets import write_source
 from tests.predictions import results, run
@@ -49,8 +49,8 @@ def film(path, codec, count=30, ratio=None, skipped=(), sound=0, **options):
     """Frame n has the brightness 8n in its top rows, above noise."""
     with av.open(path, "w") as container:
         stream = container.add_stream(codec, rate=25, options=options or dict(g="5"))
-        stream.width, stream.height = 64, 48
-        stream.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
+        stream.codec_context.width, stream.codec_context.height = 64, 48
+        stream.codec_context.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
         if ratio:
             stream.codec_context.sample_aspect_ratio = ratio
         audio = container.add_stream("mp2", rate=44100) if sound else None
@@ -142,6 +142,15 @@ def test_frames_after_a_hole_keep_their_numbers(suffix, tmp_path):
 def test_a_pause_is_no_hole(suffix, tmp_path):
     path = film(tmp_path / f"a.{suffix}", "h264", skipped=range(7, 12))
     assert [frame.number for frame in read_frames(path)] == list(range(25))
+
+
+@pytest.mark.parametrize("suffix", ["avi", "mkv", "mp4"])
+def test_a_tag_that_is_not_utf_8_does_no_harm(suffix, tmp_path):
+    path = film(tmp_path / f"a.{suffix}", "mpeg4")
+    assert b"Lavf" in path.read_bytes()  # the tag that names the muxer
+    path.write_bytes(path.read_bytes().replace(b"Lavf", "Café".encode("latin-1")))
+    assert holds_video(path)
+    assert [frame.number for frame in read_frames(path)] == list(range(30))
 
 
 def test_wide_pixels_are_shown_wide(tmp_path):

@@ -63,7 +63,10 @@ def _animation_frames(path: Path) -> Iterator[Frame]:
 
 def _opened(path: Path) -> Any:
     # A playlist under a video's name must not make FFmpeg open a URL.
-    return av.open(str(path), options=dict(protocol_whitelist="file"), metadata_errors="ignore")
+    arguments: dict[str, Any] = dict(options=dict(protocol_whitelist="file"))
+    if int(av.__version__.split(".")[0]) < 19:  # these releases fail on a tag that is not UTF-8
+        arguments["metadata_errors"] = "ignore"
+    return av.open(str(path), **arguments)
 
 
 class _Survey(NamedTuple):

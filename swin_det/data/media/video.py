@@ -32,8 +32,9 @@ class VideoWriter:
         if self._stream is None:
             options = dict(preset="ultrafast", crf="20")
             self._stream = self._container.add_stream("h264", options=options, time_base=_TICK)
-            self._stream.height, self._stream.width = pixels.shape[:2]
-            self._stream.codec_context.colorspace = _BT_601
+            codec = self._stream.codec_context
+            codec.height, codec.width = pixels.shape[:2]
+            codec.colorspace = _BT_601
         picture = av.VideoFrame.from_ndarray(pixels, format="rgb24")
         self._last_tick = max(round(frame.time / _TICK), self._last_tick + 1)
         picture.pts, picture.time_base = self._last_tick, _TICK
