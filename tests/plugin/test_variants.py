@@ -227,6 +227,9 @@ def test_stages_that_a_hook_thaws_are_trained(execution, tiny, shapes, tmp_path,
     assert not load(tmp_path)["state_dict"]["backbone.patch_embed.proj.weight"].equal(Thaw.before)
 
 
+@pytest.mark.skipif(
+    not hasattr(torch.cpu.Stream, "record_event"), reason="this torch's FSDP does not run on a CPU"
+)
 def test_fsdp_by_stage(tmp_path):
     from torch.distributed.fsdp import fully_shard
 
