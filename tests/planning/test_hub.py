@@ -142,6 +142,9 @@ def masks_of_transformers(model, processor, picture):
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("is_narrow", [True, False], ids=["narrow", "full"])
 def test_the_objects_are_those_of_transformers(is_narrow, family, tmp_path):
+    if family != "mask2former":
+        # Earlier releases misnumber the words' positions, and cut their sines to integers.
+        pytest.importorskip("transformers", minversion="5.23")
     size = dict(longest_edge=333, shortest_edge=250)
     if is_narrow:
         size = (
