@@ -199,14 +199,46 @@ def transformers(request, monkeypatch):
     return ours, theirs
 
 
-@pytest.mark.slow
-def test_the_transformers_detections_losses_and_gradients(transformers, monkeypatch):
+@pytest.fixture
+def in_turn(transformers, monkeypatch):
+    """Yields our model, then mmdet's on mmcv's attention, with gradients that rounding cannot tip.
+
+    The slope of a ReLU jumps at 0, and that of a bilinear sample at a pixel's centre. So ReLU is
+    smoothed, and mmdet's model samples exactly where ours did, after a check that its places agree.
+    """
     monkeypatch.setattr(torch.nn.ReLU, "forward", lambda _, x: torch.nn.functional.silu(x))
+    name, our_places = "multi_scale_deformable_attn_pytorch", []
+    ours = getattr(multi_scale_deform_attn, name)
+
+    def record(value, sizes, places, weights):
+        if places.requires_grad:
+            our_places.append(places.detach())
+        return ours(value, sizes, places, weights)
+
+    def replay(value, sizes, places, weights):
+        if places.requires_grad:
+            assert_close(our_places[0], places, name="places")
+            places = our_places.pop(0) + (places - places.detach())
+        return ours.__wrapped__(value, sizes, places, weights)
+
+    def models():
+        for model, attend in zip(transformers, (record, replay), strict=True):
+            monkeypatch.setattr(multi_scale_deform_attn, name, attend)
+            yield model
+        assert not our_places
+
+    return models()
+
+
+@pytest.mark.slow
+def test_the_transformers_detections_losses_and_gradients(in_turn):
     found, losses, gradients = [], [], []
-    for model in transformers:
+    for model in in_turn:
         torch.manual_seed(0)
         with torch.no_grad():
-            found.append(model.eval().test_step(labelled_batch())[0].pred_instances)
+            objects = model.eval().test_step(labelled_batch())[0].pred_instances
+        # mmdet leaves Mask2Former's objects in no set order.
+        found.append(objects[objects.scores.argsort(descending=True, stable=True)])
         model.train()
         total, parts = model.parse_losses(
             model(**model.data_preprocessor(labelled_batch(), True), mode="loss")
@@ -214,9 +246,6 @@ def test_the_transformers_detections_losses_and_gradients(transformers, monkeypa
         total.backward()
         losses.append(parts)
         gradients.append({n: w.grad for n, w in model.named_parameters() if w.grad is not None})
-        name = "multi_scale_deformable_attn_pytorch"  # mmdet's model, which is next, takes mmcv's
-        if hasattr(ours := getattr(multi_scale_deform_attn, name), "__wrapped__"):
-            monkeypatch.setattr(multi_scale_deform_attn, name, ours.__wrapped__)
     assert found[0].labels.tolist() == found[1].labels.tolist() != []
     assert_all_close(*([each.bboxes, each.scores] for each in found))
     if "masks" in found[1]:
@@ -231,14 +260,13 @@ def test_the_transformers_detections_losses_and_gradients(transformers, monkeypa
     [[(97, 120, 3), (70, 64, 0), (80, 128, 25)], [(96, 96, 0), (70, 90, 0)]],
     ids=["unequal, and more objects than queries", "empty"],
 )
-def test_the_transformers_batched_losses_on_awkward_batches(images, transformers, monkeypatch):
-    monkeypatch.setattr(torch.nn.ReLU, "forward", lambda _, x: torch.nn.functional.silu(x))
+def test_the_transformers_batched_losses_on_awkward_batches(images, in_turn, monkeypatch):
     batch, losses, gradients, assigned = random_batch(images), [], [], []
     assign = HungarianAssigner.assign
     monkeypatch.setattr(
         HungarianAssigner, "assign", lambda *a, **k: assigned.append(1) or assign(*a, **k)
     )
-    for model in transformers:
+    for model in in_turn:
         assert not assigned  # ours, which comes first, matches all layers at once
         torch.manual_seed(0)
         data = model.train().data_preprocessor(deepcopy(batch), True)
